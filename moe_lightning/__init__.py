@@ -1,0 +1,55 @@
+"""A lab bench for Mixture-of-Experts language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that `python -m moe_lightning --help` does not wait for torch.
+_HOMES = {
+    "Architecture": "model.architecture",
+    "MoEConfig": "model.architecture",
+    "CausalLM": "model.transformer",
+    "MoELayer": "model.moe",
+    "Router": "model.routers",
+    "Routing": "model.routing",
+    "generate": "model.generation",
+    "Balancer": "balancers.base",
+    "CorpusDataModule": "data.datamodule",
+    "LanguageModelModule": "training.module",
+    "load": "runs.loading",
+    "UserError": "errors",
+}
+__all__ = [
+    "Architecture",
+    "Balancer",
+    "CausalLM",
+    "CorpusDataModule",
+    "LanguageModelModule",
+    "MoEConfig",
+    "MoELayer",
+    "Router",
+    "Routing",
+    "UserError",
+    "generate",
+    "load",
+]
+
+if TYPE_CHECKING:
+    from moe_lightning.balancers.base import Balancer
+    from moe_lightning.data.datamodule import CorpusDataModule
+    from moe_lightning.errors import UserError
+    from moe_lightning.model.architecture import Architecture, MoEConfig
+    from moe_lightning.model.generation import generate
+    from moe_lightning.model.moe import MoELayer
+    from moe_lightning.model.routers import Router
+    from moe_lightning.model.routing import Routing
+    from moe_lightning.model.transformer import CausalLM
+    from moe_lightning.runs.loading import load
+    from moe_lightning.training.module import LanguageModelModule
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

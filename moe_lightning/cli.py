@@ -1,0 +1,56 @@
+"""Picks the verb. This is the only place that turns errors into messages."""
+
+import os
+import sys
+from importlib import import_module
+
+from moe_lightning import __version__
+from moe_lightning.errors import UserError
+
+VERBS = {
+    "fit": "train a model, or continue a run: fit --config quickstart",
+    "validate": "loss, perplexity and bits per byte of a run",
+    "generate": "sample text from a run",
+    "describe": "parameters, FLOPs and memory of a config, without building it",
+    "prepare": "read and tokenise a corpus, and say what is in it",
+    "bench": "speed and memory beside the dense twin and transformers",
+    "export": "write a run as a transformers model",
+    "import": "turn a transformers model into a run",
+    "upcycle": "turn a dense run into a Mixture of Experts",
+}
+
+
+def usage() -> str:
+    verbs = "\n".join(f"  {verb:<10}{summary}" for verb, summary in VERBS.items())
+    return f"usage: moe-lightning VERB [options]\n\n{verbs}\n\nmoe-lightning VERB --help lists a verb's options."
+
+
+def run(argv: list[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help"):
+        print(usage())
+    elif argv[0] == "--version":
+        print(__version__)
+    elif argv[0] not in VERBS:
+        raise UserError(f"there is no verb {argv[0]!r}. Choose from: {', '.join(VERBS)}")
+    else:
+        from moe_lightning.commands.output import hush_libraries
+
+        hush_libraries()
+        module = "import_" if argv[0] == "import" else argv[0]
+        import_module(f"moe_lightning.commands.{module}").main(argv[1:])
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        run(sys.argv[1:] if argv is None else argv)
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (UserError, OSError) as error:
+        if os.environ.get("MOE_LIGHTNING_DEBUG"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)

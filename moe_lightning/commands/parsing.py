@@ -1,0 +1,41 @@
+"""The argument parser that the verbs share."""
+
+from typing import Any, NoReturn
+
+from jsonargparse import ArgumentParser
+
+from moe_lightning.errors import UserError
+
+
+def one_line(message: str) -> str:
+    """Shorten jsonargparse's nested explanation to the setting and the reasons that matter."""
+    lines = [line.strip(" -") for line in message.splitlines()]
+    noise = ("Does not validate against any", "Subtypes:", "Errors:", "Given value type", "Expected a <class 'NoneType'>")
+    return " ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
+
+
+class Parser(ArgumentParser):
+    """A jsonargparse parser whose complaints are UserErrors. Flags must be spelt in full."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{"allow_abbrev": False, **kwargs})
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if not self.exit_on_error:  # jsonargparse tries alternatives, and catches its own error type
+            super().error(message, ex)
+        raise UserError(one_line(message)) from ex
+
+
+def verb_parser(verb: str, description: str | None, *, json: bool = False, allow: bool = False) -> Parser:
+    parser = Parser(prog=f"moe-lightning {verb}", description=description)
+    if json:
+        parser.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
+    if allow:
+        parser.add_argument(
+            "--allow",
+            action="append",
+            default=[],
+            metavar="CLASS_PATH",
+            help="A class of your own, or its module, that loading the run may import. Repeat for several.",
+        )
+    return parser

@@ -1,0 +1,9 @@
+"""The two ways in which the package speaks up about a user's settings or files."""
+
+
+class UserError(ValueError):
+    """A mistake that the user can mend. The message names the cause and the cure, in a line or two."""
+
+
+class SetupWarning(UserWarning):
+    """A setup that runs, but probably not as the user meant it to."""
