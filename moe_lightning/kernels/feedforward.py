@@ -1,0 +1,31 @@
+"""One feed-forward network."""
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class FeedForwardWeights(NamedTuple):
+    """One network, or with a leading dimension on every tensor, a stack of experts."""
+
+    w_in: Tensor  # [hidden, d_model]; for swiglu [2 * hidden, d_model], the gate first
+    w_out: Tensor  # [d_model, hidden]
+    b_in: Tensor | None
+    b_out: Tensor | None
+    activation: str
+    hidden_dropout: float = 0.0
+    output_dropout: float = 0.0
+
+
+def activate(h: Tensor, activation: str) -> Tensor:
+    if activation == "swiglu":
+        gate, up = h.chunk(2, dim=-1)
+        return F.silu(gate) * up
+    return getattr(F, activation)(h)
+
+
+def feed_forward(x: Tensor, network: FeedForwardWeights) -> Tensor:
+    h = activate(F.linear(x, network.w_in, network.b_in), network.activation)
+    y = F.linear(F.dropout(h, network.hidden_dropout), network.w_out, network.b_out)
+    return F.dropout(y, network.output_dropout)

@@ -1,0 +1,29 @@
+"""Rotary positions (Su et al. 2021). Channel i is paired with channel i + d_rotary / 2."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # [..., time, 1, d_rotary / 2]
+    sin: Tensor
+
+
+def rotation_at(positions: Tensor, d_rotary: int, theta: float, dtype: torch.dtype) -> Rotation:
+    """Angles are at least float32: bfloat16 cannot tell position 256 from 257."""
+    exact = torch.promote_types(dtype, torch.float32)
+    frequencies = 1.0 / theta ** (
+        torch.arange(0, d_rotary, 2, device=positions.device, dtype=exact) / d_rotary
+    )
+    angles = positions[..., None, None] * frequencies
+    return Rotation(angles.cos(), angles.sin())
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """`x` is [batch, time, heads, d_head]."""
+    cos, sin = rotation
+    half = cos.shape[-1]
+    a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)

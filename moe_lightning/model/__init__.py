@@ -1,0 +1,1 @@
+"""The one transformer, dense or Mixture-of-Experts. Nothing here knows of Lightning."""

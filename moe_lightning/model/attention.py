@@ -1,0 +1,88 @@
+"""Causal self-attention, and its key-value cache."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moe_lightning.kernels.rotary import Rotation, rotate
+from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.initialization import linear
+from moe_lightning.model.norms import RMSNorm
+
+
+class KVCache:
+    """Keys and values of the tokens so far, for every layer, in buffers of `capacity` tokens."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store [batch, heads, time, d_head] after the first `length` tokens, and return all so far."""
+        if layer not in self.layers:
+            shape = (*k.shape[:2], self.capacity, k.shape[3])
+            self.layers[layer] = k.new_empty(shape), v.new_empty(shape)
+        keys, values = self.layers[layer]
+        end = self.length + k.shape[2]
+        keys[:, :, self.length : end] = k
+        values[:, :, self.length : end] = v
+        return keys[:, :, :end], values[:, :, :end]
+
+
+def visibility(attention_mask: Tensor | None, time: int, past: int, device: torch.device) -> Tensor | None:
+    """[batch, 1, time, past + time], true where a query may see a key. None if causality alone says it."""
+    if attention_mask is None and (past == 0 or time == 1):
+        return None
+    keys = torch.arange(past + time, device=device)
+    queries = keys[past:, None]
+    visible = (keys <= queries)[None, None]
+    if attention_mask is None:
+        return visible
+    # Padding sees itself: a row with nothing to see would be NaN.
+    return visible & (attention_mask[:, None, None, :] | (keys == queries))
+
+
+class Attention(nn.Module):
+    def __init__(self, arch: Architecture, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.d_head = arch.d_head
+        self.widths = [arch.n_heads * arch.d_head, arch.kv_heads * arch.d_head, arch.kv_heads * arch.d_head]
+        self.scale = (arch.d_head if arch.attention_scale == "head_dim" else arch.d_model) ** -0.5
+        self.dropout = arch.dropout_at("attention")
+        self.qkv = linear(arch, "qkv", arch.d_model, sum(self.widths), arch.qkv_bias)
+        self.output = linear(
+            arch, "attention_output", self.widths[0], arch.d_model, arch.attention_output_bias
+        )
+        self.qk_norm = arch.qk_norm
+        if arch.qk_norm:
+            per_head = arch.qk_norm == "head"
+            self.q_norm = RMSNorm(arch.d_head if per_head else self.widths[0], arch.norm_eps)
+            self.k_norm = RMSNorm(arch.d_head if per_head else self.widths[1], arch.norm_eps)
+
+    def forward(
+        self, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
+    ) -> Tensor:
+        q, k, v = self.qkv(x).split(self.widths, dim=-1)
+        if self.qk_norm == "full":
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k, v = (t.unflatten(-1, (-1, self.d_head)) for t in (q, k, v))  # [batch, time, heads, d_head]
+        if self.qk_norm == "head":
+            q, k = self.q_norm(q), self.k_norm(k)
+        if rotation is not None:
+            q, k = rotate(q, rotation), rotate(k, rotation)
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        if cache is not None:
+            k, v = cache.extend(self.layer, k, v)
+        attended = F.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            attn_mask=visible,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=visible is None and q.shape[2] > 1,
+            scale=self.scale,
+            enable_gqa=self.widths[0] != self.widths[1],
+        )
+        return self.output(attended.transpose(1, 2).flatten(2))

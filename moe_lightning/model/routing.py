@@ -1,0 +1,55 @@
+"""What a router decided for one batch in one layer, as a value."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Routing(NamedTuple):
+    """Tokens are the batch flattened row by row. Floating-point fields are at least float32."""
+
+    logits: Tensor  # [tokens, experts], after temperature and noise
+    scores: Tensor  # [tokens, experts], softmax or sigmoid of the logits
+    probs: Tensor  # [tokens, experts], the scores normalised over experts
+    experts: Tensor  # [tokens, top_k], int64
+    weights: Tensor  # [tokens, top_k], zero where dropped
+    mask: Tensor  # [tokens], true for tokens that count in losses and statistics
+    dropped: Tensor  # [tokens, top_k], true for assignments past their expert's capacity
+    shape: tuple[int, int]  # batch, time
+
+    @property
+    def num_experts(self) -> int:
+        return self.logits.shape[-1]
+
+    @property
+    def top_k(self) -> int:
+        return self.experts.shape[-1]
+
+    def counts(self) -> Tensor:
+        """[experts]: the assignments of the tokens that count, before any were dropped."""
+        counted = self.mask[:, None].expand_as(self.experts).flatten().long()
+        # Not bincount: on a GPU that waits for the device to learn the largest index.
+        return counted.new_zeros(self.num_experts).scatter_add_(0, self.experts.flatten(), counted)
+
+    def shares(self) -> Tensor:
+        """[experts]: each expert's share of those assignments."""
+        counts = self.counts().to(self.probs.dtype)
+        return counts / counts.sum().clamp(min=1)
+
+    def token_mean(self, values: Tensor) -> Tensor:
+        """The mean of `values`, [tokens] or [tokens, n], over the tokens that count."""
+        mask = self.mask.to(values.dtype)
+        return (values * (mask if values.ndim == 1 else mask[:, None])).sum(0) / mask.sum().clamp(min=1)
+
+    def entropy(self) -> Tensor:
+        """The mean entropy of the router's probabilities, in nats."""
+        log_probs = self.probs.clamp(min=torch.finfo(self.probs.dtype).tiny).log()
+        return self.token_mean(-(self.probs * log_probs).sum(-1))
+
+
+def max_violation(counts: Tensor) -> Tensor:
+    """How far the busiest expert is above the mean load (Wang et al. 2024), over the last dimension."""
+    counts = counts.float()
+    mean = counts.mean(-1)
+    return torch.where(mean > 0, counts.amax(-1) / mean - 1, 0.0)

@@ -1,0 +1,207 @@
+"""The causal language model."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from moe_lightning.errors import UserError
+from moe_lightning.kernels.cross_entropy import linear_cross_entropy
+from moe_lightning.kernels.rotary import Rotation, rotation_at
+from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.attention import Attention, KVCache, visibility
+from moe_lightning.model.feedforward import FeedForward
+from moe_lightning.model.initialization import embedding, init_bias, init_matrix
+from moe_lightning.model.moe import MoELayer
+from moe_lightning.model.norms import build_norm
+from moe_lightning.model.routing import Routing
+from moe_lightning.seeding import seeded
+
+
+class ModelOutput(NamedTuple):
+    logits: Tensor | None  # [batch, time, vocab]; None with `targets` or `logits=False`
+    routings: list[Routing]  # one for each MoE layer
+    hidden: Tensor  # [batch, time, d_model], what the head reads
+    loss: Tensor | None  # with `targets`: their cross-entropy in nats, with no auxiliary term
+
+
+class Context(NamedTuple):
+    """What every block needs to know about the batch."""
+
+    token_ids: Tensor
+    attention_mask: Tensor | None
+    stats_mask: Tensor | None
+    rotation: Rotation | None
+    visible: Tensor | None
+    cache: KVCache | None
+
+
+class Block(nn.Module):
+    def __init__(self, arch: Architecture, layer: int, backend: str, seed: int) -> None:
+        super().__init__()
+        self.attention_dropout = arch.dropout_at("attention_output")
+        self.ffn_dropout = arch.dropout_at("ffn_output")
+        self.attention_norm = build_norm(arch, arch.norm_eps)
+        with seeded(seed, "attention", layer):
+            self.attention = Attention(arch, layer)
+        self.ffn_norm = build_norm(arch, arch.norm_eps)
+        with seeded(seed, "ffn", layer):
+            sparse = layer in arch.moe_layers
+            self.ffn = MoELayer(arch, layer, backend) if sparse else FeedForward(arch, arch.d_ff)
+
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Routing | None]:
+        y = self.attention(self.attention_norm(x), context.rotation, context.visible, context.cache)
+        x = x + self._drop(y, self.attention_dropout)
+        if isinstance(self.ffn, MoELayer):
+            y, routing = self.ffn(
+                self.ffn_norm(x), context.token_ids, context.attention_mask, context.stats_mask
+            )
+        else:
+            y, routing = self.ffn(self.ffn_norm(x)), None
+        return x + self._drop(y, self.ffn_dropout), routing
+
+    def _drop(self, x: Tensor, rate: float) -> Tensor:
+        return F.dropout(x, rate) if rate and self.training else x
+
+
+class Head(nn.Module):
+    """The head's own weights. A tied head has no matrix, so no copy or checkpoint can untie it."""
+
+    def __init__(self, arch: Architecture, vocab_size: int) -> None:
+        super().__init__()
+        self.weight: nn.Parameter | None = None
+        self.bias: nn.Parameter | None = None
+        if not arch.tie_embeddings:
+            self.weight = nn.Parameter(init_matrix(arch, "head", vocab_size, arch.d_model))
+        if arch.head_bias:
+            self.bias = nn.Parameter(init_bias(arch, vocab_size, fan_in=arch.d_model))
+
+
+def build_parts(arch: Architecture, backend: str, seed: int) -> Iterator[tuple[str, nn.Module]]:
+    """The model's parts by name, one at a time, each from a random stream of its own.
+
+    So a sharded run starts from the same weights without ever holding them all, and an MoE starts with
+    its dense twin's embeddings and attention.
+    """
+    if arch.vocab_size is None:
+        raise UserError("arch.vocab_size is not set. Give it the tokenizer's vocab_size")
+    with seeded(seed, "token_embedding"):
+        part: nn.Module = embedding(arch, arch.vocab_size)
+    yield "token_embedding", part
+    if arch.positions == "learned":
+        with seeded(seed, "position_embedding"):
+            part = embedding(arch, arch.context_length)
+        yield "position_embedding", part
+    for layer in range(arch.n_layers):
+        yield f"blocks.{layer}", Block(arch, layer, backend, seed)
+    eps = arch.final_norm_eps or arch.norm_eps
+    yield "final_norm", build_norm(arch, eps) if arch.final_norm else nn.Identity()
+    with seeded(seed, "head"):
+        part = Head(arch, arch.vocab_size)
+    yield "head", part
+
+
+class CausalLM(nn.Module):
+    """A decoder-only transformer, dense or MoE as `arch` says.
+
+    `seed` decides the initial weights; by default it is drawn from torch's global generator.
+    """
+
+    token_embedding: nn.Embedding
+    position_embedding: nn.Embedding
+    blocks: nn.ModuleList
+    final_norm: nn.Module
+    head: Head
+
+    def __init__(self, arch: Architecture, backend: str = "auto", seed: int | None = None) -> None:
+        super().__init__()
+        self.arch = arch
+        self.checkpoint_activations = False
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        for name, part in build_parts(arch, backend, seed):
+            if name == "blocks.0":
+                self.blocks = nn.ModuleList()
+            if isinstance(part, Block):
+                self.blocks.append(part)
+            else:
+                self.add_module(name, part)
+
+    def moe_layers(self) -> list[MoELayer]:
+        return [block.ffn for block in self.blocks if isinstance(block.ffn, MoELayer)]
+
+    @property
+    def head_weight(self) -> Tensor:
+        return self.token_embedding.weight if self.head.weight is None else self.head.weight
+
+    def project(self, hidden: Tensor) -> Tensor:
+        """[..., d_model] -> logits [..., vocab]"""
+        return F.linear(hidden, self.head_weight, self.head.bias)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        *,
+        stats_mask: Tensor | None = None,
+        cache: KVCache | None = None,
+        targets: Tensor | None = None,
+        reduction: Literal["mean", "none"] = "mean",
+        logits: bool = True,
+    ) -> ModelOutput:
+        """
+        Args:
+            input_ids: [batch, time].
+            attention_mask: [batch, cached + time]; true or 1 keeps a token.
+            positions: [time] or [batch, time]. By default 0, 1, 2, ... after the cached tokens.
+            stats_mask: [batch, time]; the tokens that count in usage statistics and balance losses.
+                By default those that `attention_mask` keeps.
+            cache: Holds the earlier tokens, and takes these.
+            targets: [batch, time], -100 to ignore. Gives `loss` in place of the logits.
+            reduction: The mean over targets, or "none" for a loss of [batch, time].
+            logits: False stops at the hidden states.
+        """
+        arch, time = self.arch, input_ids.shape[1]
+        past = 0 if cache is None else cache.length
+        if past + time > arch.context_length:
+            raise UserError(
+                f"a sequence of {past + time} tokens is past the context_length of {arch.context_length}"
+            )
+        if positions is None:
+            positions = torch.arange(past, past + time, device=input_ids.device)
+        keep = None if attention_mask is None else attention_mask.bool()
+
+        x = self.token_embedding(input_ids)
+        rotation = None
+        if arch.positions == "learned":
+            x = x + self.position_embedding(positions)
+        else:
+            rotation = rotation_at(positions, arch.d_rotary, arch.rope_theta, x.dtype)
+        context = Context(
+            input_ids,
+            None if keep is None else keep[:, past:],
+            None if stats_mask is None else stats_mask.bool(),
+            rotation,
+            visibility(keep, time, past, input_ids.device),
+            cache,
+        )
+        routings = []
+        for block in self.blocks:
+            if self.checkpoint_activations and torch.is_grad_enabled():
+                x, routing = checkpoint(block, x, context, use_reentrant=False)
+            else:
+                x, routing = block(x, context)
+            if routing is not None:
+                routings.append(routing)
+        if cache is not None:
+            cache.length += time
+
+        hidden = self.final_norm(x)
+        if targets is not None:
+            loss = linear_cross_entropy(hidden, self.head_weight, self.head.bias, targets, reduction)
+            return ModelOutput(None, routings, hidden, loss)
+        return ModelOutput(self.project(hidden) if logits else None, routings, hidden, None)
