@@ -1,0 +1,1 @@
+"""Sharding over processes, applied to the model from outside."""

@@ -1,0 +1,40 @@
+"""A tensor's part in this process. Whatever this package shards, it shards by rows."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    # Importing DTensor takes a second, and none can exist before someone else has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """This process's rows, sharing their storage; a plain tensor as it is."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """All rows. Every process that holds a part must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local_rows(tensor: Any) -> slice:
+    """Where this process's rows lie in the whole."""
+    rows = tensor.shape[0]
+    if not is_sharded(tensor):
+        return slice(0, rows)
+    mesh = tensor.device_mesh
+    (dim,) = (dim for dim, placement in enumerate(tensor.placements) if placement.is_shard())
+    chunk = -(-rows // mesh.size(dim))
+    start = min(rows, chunk * mesh.get_local_rank(dim))
+    return slice(start, min(rows, start + chunk))
+
+
+def is_first_copy(tensor: Any) -> bool:
+    """Of the processes that hold these same rows of a sharded tensor, true in exactly one."""
+    mesh = tensor.device_mesh
+    return all(p.is_shard() or mesh.get_local_rank(dim) == 0 for dim, p in enumerate(tensor.placements))
