@@ -5,9 +5,11 @@ from torch import Tensor
 
 from moe_lightning.errors import UserError
 from moe_lightning.kernels.feedforward import FeedForwardWeights
+from moe_lightning.kernels.precision import product_dtype
 from moe_lightning.kernels.reference import reference_experts
+from moe_lightning.kernels.sorted import sorted_experts
 
-BACKENDS = {"reference": reference_experts}
+BACKENDS = {"reference": reference_experts, "sorted": sorted_experts}
 
 
 def choose_backend(
@@ -16,10 +18,15 @@ def choose_backend(
     """The path that `requested` comes to for these experts, with products in `dtype` on `device`."""
     if requested != "auto" and requested not in BACKENDS:
         raise UserError(f"model.backend must be auto or one of {', '.join(BACKENDS)}, not {requested!r}")
-    return "reference"
+    return "sorted" if requested == "auto" else requested
 
 
 def run_experts(
     requested: str, x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights
 ) -> Tensor:
-    return BACKENDS[choose_backend(requested, x.device, x.dtype, networks)](x, experts, weights, networks)
+    """y[t] = sum over k of weights[t, k] * networks[experts[t, k]](x[t]), in the dtype of `x`."""
+    dtype = product_dtype(x)
+    name = choose_backend(requested, x.device, dtype, networks)
+    if name == "reference":
+        return reference_experts(x, experts, weights, networks)
+    return BACKENDS[name](x.to(dtype), experts, weights, networks.to(dtype)).to(x.dtype)

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from moe_lightning.kernels.activations import activate
 
 
 class FeedForwardWeights(NamedTuple):
@@ -17,12 +20,9 @@ class FeedForwardWeights(NamedTuple):
     hidden_dropout: float = 0.0
     output_dropout: float = 0.0
 
-
-def activate(h: Tensor, activation: str) -> Tensor:
-    if activation == "swiglu":
-        gate, up = h.chunk(2, dim=-1)
-        return F.silu(gate) * up
-    return getattr(F, activation)(h)
+    def to(self, dtype: torch.dtype) -> "FeedForwardWeights":
+        b_in, b_out = (b if b is None else b.to(dtype) for b in (self.b_in, self.b_out))
+        return FeedForwardWeights(self.w_in.to(dtype), self.w_out.to(dtype), b_in, b_out, *self[4:])
 
 
 def feed_forward(x: Tensor, network: FeedForwardWeights) -> Tensor:
