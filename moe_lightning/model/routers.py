@@ -48,7 +48,9 @@ class Router(nn.Module):
     def weigh(self, scores: Tensor, experts: Tensor) -> Tensor:
         """[tokens, experts], [tokens, top_k] -> [tokens, top_k]"""
         weights = scores.gather(-1, experts)
-        if self.moe.renormalizes:
+        if self.moe.renormalizes and self.moe.top_k == 1:
+            weights = weights * 0 + 1  # w / w leaves rounding noise in the gradient, which Adam would follow
+        elif self.moe.renormalizes:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return weights if self.config.scale == 1 else weights * self.config.scale
 

@@ -1,0 +1,63 @@
+"""From a run to a model that is ready to use."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from moe_lightning.data.tokenizers import Tokenizer, tokenizer_from_dict
+from moe_lightning.errors import UserError
+from moe_lightning.model.accounting import skeleton
+from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.routers import BUILT_IN_ROUTERS
+from moe_lightning.model.transformer import CausalLM
+from moe_lightning.runs.checkpoint import Checkpoint
+
+
+def has_own_router(arch: Architecture) -> bool:
+    return arch.moe is not None and arch.moe.router.class_path not in BUILT_IN_ROUTERS
+
+
+def check_allowed(arch: Architecture, allow: Sequence[str]) -> None:
+    """Importing a module runs it, so a checkpoint may name only what the user has allowed."""
+    if arch.moe is None or not has_own_router(arch):
+        return
+    class_path = arch.moe.router.class_path
+    allowed = {allow} if isinstance(allow, str) else set(allow)
+    if not allowed & {class_path, class_path.rpartition(".")[0]}:
+        raise UserError(
+            f"this run's router is {class_path!r}, and loading it would import that module. "
+            f"If you trust it, pass --allow {class_path!r} (in Python: allow=[{class_path!r}])"
+        )
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    allow: Sequence[str] = (),
+    device: str | torch.device = "cpu",
+    backend: str = "auto",
+) -> CausalLM:
+    check_allowed(checkpoint.arch, allow)
+    if has_own_router(checkpoint.arch):  # it may hold state that only its constructor makes
+        model = CausalLM(checkpoint.arch, backend, seed=0).to(device)
+    else:
+        model = skeleton(checkpoint.arch, backend)
+        checkpoint.check_fits(model)
+        model.to_empty(device=device)
+    checkpoint.load_into(model)
+    return model.eval()
+
+
+def load(
+    run: str | Path, allow: Sequence[str] = (), *, device: str | torch.device = "cpu", backend: str = "auto"
+) -> tuple[CausalLM, Tokenizer]:
+    """The model, in float32 and eval mode, and the tokenizer of a run folder or a checkpoint.
+
+    `allow` lists the classes of your own, or their modules, that loading may import.
+    """
+    checkpoint = Checkpoint(run)
+    return load_model(checkpoint, allow, device, backend), tokenizer_from_dict(checkpoint.tokenizer)
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
