@@ -1,0 +1,60 @@
+"""Read and tokenise a corpus into the cache, and say what is in it."""
+
+from typing import Any
+
+from moe_lightning.commands.output import print_fields, print_json
+from moe_lightning.commands.parsing import verb_parser
+from moe_lightning.data.corpus import Corpus, StoredSource, open_corpus
+from moe_lightning.data.settings import DataSettings
+from moe_lightning.errors import UserError
+
+
+def main(argv: list[str]) -> None:
+    parser = verb_parser("prepare", __doc__, json=True)
+    parser.add_class_arguments(DataSettings, "data")
+    args = parser.parse_args(argv)
+    settings = DataSettings(**args.data.as_dict())
+    if settings.stream:
+        raise UserError(
+            "data.stream stores nothing, so there is nothing to prepare. Run fit, or set it to false"
+        )
+    result = report(open_corpus(settings))
+    if args.json:
+        print_json(result)
+        return
+    sources = result.pop("sources")
+    if len(sources) == 1:
+        print_fields({**result, "store": sources[0]["store"]})
+        return
+    for source in sources:
+        print_fields(source)
+        print()
+    print_fields({"source": "the whole mix", **result})
+
+
+def report(corpus: Corpus) -> dict[str, Any]:
+    sources = [_describe(source) for source in corpus.sources]
+    counted = ("documents", "empty_documents", "characters", "tokens", "train_tokens", "held_out_tokens")
+    totals = {name: sum(source[name] for source in sources) for name in counted}
+    return {
+        **totals,
+        "vocab_size": corpus.tokenizer.vocab_size,
+        "data_sha256": corpus.data_sha256,
+        "sources": sources,
+    }
+
+
+def _describe(source: StoredSource) -> dict[str, Any]:
+    counts = source.store.counts
+    return {
+        "source": source.name,
+        "share": float(source.share),
+        "documents": counts.documents,
+        "empty_documents": counts.empty_documents,
+        "characters": counts.characters,
+        "tokens": len(source.store.tokens),
+        "train_tokens": len(source.train),
+        "held_out_tokens": len(source.validation),
+        "data_sha256": counts.data_sha256,
+        "store": str(source.store.tokens.path.parent),
+    }

@@ -1,0 +1,213 @@
+"""Reads a source's files as documents, in pieces of bounded size."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import shutil
+import sys
+import tarfile
+import tempfile
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import PurePath
+from typing import IO, Any
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+from moe_lightning.data.fields import record_texts
+from moe_lightning.data.records import arrow_records, json_records
+from moe_lightning.data.sources import Shard, Source, format_of, is_hidden, is_paperwork
+from moe_lightning.data.tables import table_records
+from moe_lightning.errors import SetupWarning, UserError
+
+# Text, whether it starts a document, and whether it ends one. Only an empty document has no text.
+Piece = tuple[str, bool, bool]
+PIECE_CHARACTERS = 1 << 15
+# Subword tokenizers start a new word here anyway, so cutting here changes no token.
+LAST_WORD_BREAK = re.compile(r".*\S(?= \S)|.*\S\n(?=\S)", re.S)
+
+
+def read_source(source: Source, shards: Sequence[Shard], activity: str) -> Iterator[Piece]:
+    """The pieces of all shards, with a progress bar if standard error is a terminal."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn(),
+        TimeRemainingColumn(),
+    )
+    progress = Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    )
+    task = progress.add_task(
+        f"{activity} {PurePath(source.name).name}", total=sum(shard.size for shard in shards)
+    )
+    done = 0
+    if not progress.disable:
+        progress.start()
+    try:
+        for shard in shards:
+            with _open(shard) as file:
+                for count, piece in enumerate(_read_file(file, shard.path, source)):
+                    if count % 256 == 0 and not file.closed:
+                        progress.update(task, completed=done + file.tell())
+                    yield piece
+            done += shard.size
+    finally:
+        if not progress.disable:
+            progress.stop()
+
+
+def read_shard(source: Source, shard: Shard) -> Iterator[Piece]:
+    with _open(shard) as file:
+        yield from _read_file(file, shard.path, source)
+
+
+def _open(shard: Shard) -> IO[bytes]:
+    try:
+        if "://" not in shard.path:
+            return open(shard.path, "rb")
+        import fsspec
+
+        file_system, path = fsspec.url_to_fs(shard.path)
+        return file_system.open(path, "rb")
+    except OSError as error:
+        raise UserError(f"cannot open {shard.path}: {error.strerror or error}") from error
+
+
+def _read_file(file: IO[bytes], name: str, source: Source) -> Iterator[Piece]:
+    kind = format_of(name)
+    kind = kind if kind == "tar" else source.format or kind
+    if name.lower().endswith((".zip", ".7z", ".rar", ".xlsx", ".xls", ".docx", ".pdf")):
+        raise UserError(
+            f"cannot read {name}. Unpack it, or save it as plain text, JSON Lines, CSV or Parquet"
+        )
+    try:
+        if kind == "tar":
+            yield from _read_archive(file, name, source)
+        elif kind == "text":
+            yield from _read_text(_decode(file, name, source), name)
+        else:
+            for text in record_texts(_records(kind, file, name, source), name, source):
+                if len(text) <= PIECE_CHARACTERS:
+                    yield text, True, True
+                else:
+                    yield from cut([text])
+    except UnicodeError as error:
+        raise UserError(
+            f"{name} is not valid {source.encoding or 'UTF-8'} text. "
+            "Name its encoding with --data.encoding, such as latin-1, cp1252 or utf-16"
+        ) from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
+        raise UserError(
+            f"cannot read {name}: {error}. If it is damaged or cut short, fetch it again"
+        ) from error
+
+
+def _records(kind: str, file: IO[bytes], name: str, source: Source) -> Iterator[tuple[int, Any]]:
+    if kind == "json":
+        return json_records(_decode(file, name, source), name)
+    if kind == "csv":
+        return table_records(_decode(file, name, source), name, source)
+    return arrow_records(_decompress(file, name), name, source, kind)
+
+
+def _decode(file: IO[bytes], name: str, source: Source) -> IO[str]:
+    encoding = codecs.lookup(source.encoding or "utf-8").name
+    return io.TextIOWrapper(_decompress(file, name), "utf-8-sig" if encoding == "utf-8" else encoding)
+
+
+def _decompress(file: IO[bytes], name: str) -> Any:
+    suffix = PurePath(name).suffix.lower()
+    if suffix in (".zst", ".zstd"):
+        import pyarrow  # zstandard's reader takes a file that was cut short for a whole one
+
+        return pyarrow.CompressedInputStream(file, "zstd")
+    opener: Any = {".gz": gzip.open, ".tgz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}.get(suffix)
+    return opener(file) if opener else file
+
+
+def _read_text(file: IO[str], name: str) -> Iterator[Piece]:
+    start = file.read(PIECE_CHARACTERS)
+    if "\0" in start:
+        raise UserError(
+            f"{name} is not text: it holds NUL bytes. If it is UTF-16, set --data.encoding=utf-16-le"
+        )
+    return cut(chain([start], iter(lambda: file.read(1 << 20), "")))
+
+
+def cut(chunks: Iterable[str]) -> Iterator[Piece]:
+    """Cut one document into pieces, at places that depend on its text alone and not on how it arrives."""
+    text, start, first = "", 0, True
+    for chunk in chunks:
+        text, start = text[start:] + chunk, 0
+        while len(text) - start > PIECE_CHARACTERS:
+            limit = start + PIECE_CHARACTERS
+            found = LAST_WORD_BREAK.match(text, limit - 256, limit) or LAST_WORD_BREAK.match(
+                text, start, limit
+            )
+            end = found.end() if found else limit
+            yield text[start:end], first, False
+            start, first = end, False
+    yield text[start:], first, True
+
+
+def _read_archive(file: IO[bytes], name: str, source: Source) -> Iterator[Piece]:
+    """Members come in the archive's order, since a compressed file can only be read from its start."""
+    chosen = None
+    if source.max_shards is not None:
+        chosen = set(sorted(member for member, _ in _members(file, name))[: source.max_shards])
+        file.seek(0)
+    for member, content in _members(file, name):
+        if chosen is None or member in chosen:
+            yield from _read_file(content, f"{name}/{member}", source)
+        if chosen is not None:
+            chosen.discard(member)
+            if not chosen:
+                return
+
+
+class _Forward(io.RawIOBase):
+    """A file that can only be read on, and that stays open when its reader is closed."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _members(file: IO[bytes], name: str) -> Iterator[tuple[str, IO[bytes]]]:
+    stream = _decompress(io.BufferedReader(_Forward(file)), name)
+    with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16) as archive:
+        for member in archive:
+            path = PurePath(member.name).as_posix()
+            if not member.isfile() or is_hidden(path):
+                continue
+            content: Any = archive.extractfile(member)
+            if is_paperwork(path):
+                warnings.warn(
+                    f"left out {path} in {name}, as not part of the corpus", SetupWarning, stacklevel=2
+                )
+            elif format_of(path) == "parquet":  # its index is at its end
+                with tempfile.TemporaryFile() as copy:
+                    shutil.copyfileobj(content, copy)
+                    yield path, copy
+            else:
+                yield path, io.BufferedReader(_Forward(content), 1 << 16)
+    while stream.read(1 << 20):  # the checksum comes last
+        pass

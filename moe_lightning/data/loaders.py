@@ -1,0 +1,148 @@
+"""Windows as batches of tensors, shared out over processes and workers."""
+
+import json
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from moe_lightning.data.encoding import Encoder
+from moe_lightning.data.streaming import StreamedSource, lane_batches
+from moe_lightning.data.windows import TrainingWindows, ValidationWindows
+from moe_lightning.errors import UserError
+
+PADDING_TARGET = -100
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shape of a batch, and this process's place among the others."""
+
+    batch_size: int
+    context_length: int
+    rank: int
+    world_size: int
+
+    def windows(self, batch: int) -> range:
+        first = (batch * self.world_size + self.rank) * self.batch_size
+        return range(first, first + self.batch_size)
+
+
+def _shifted(windows: np.ndarray) -> dict[str, Any]:
+    inputs, targets = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
+    return {"input_ids": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}
+
+
+def _worker() -> tuple[int, int]:
+    worker = get_worker_info()
+    return (worker.id, worker.num_workers) if worker else (0, 1)
+
+
+@dataclass
+class StoredBatches(IterableDataset):
+    windows: TrainingWindows
+    layout: Layout
+    start_window: int
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in count(*_worker()):  # the loader asks its workers in turn
+            yield _shifted(
+                np.stack([self.windows[self.start_window + n] for n in self.layout.windows(batch)])
+            )
+
+
+@dataclass
+class StreamedBatches(IterableDataset):
+    """Each batch carries a `cursor`, since only the training loop knows which batches it has really used."""
+
+    sources: Sequence[StreamedSource]
+    encoder: Encoder
+    layout: Layout
+    next_lane: int
+    lane_states: list[dict[str, Any]]
+
+    def __iter__(self) -> Iterator[dict[str, Any] | UserError]:
+        worker, workers = _worker()
+        own = (worker + self.next_lane) % workers  # the loader starts with worker 0, whichever lane is due
+        shape = self.layout.batch_size, self.layout.context_length
+        lane, lanes = self.layout.rank * workers + own, self.layout.world_size * workers
+        try:
+            for windows, state in lane_batches(
+                self.sources, self.encoder, shape, lane, lanes, self.lane_states[own]
+            ):
+                yield {**_shifted(windows), "cursor": json.dumps([own, state])}
+        except UserError as error:
+            yield error  # raised in a worker, it would arrive with a traceback in its message
+
+
+@dataclass
+class ValidationBatches(Dataset):
+    """As many batches on every process, because a sharded model's forward pass waits for all of them."""
+
+    windows: ValidationWindows
+    layout: Layout
+    token_bytes: np.ndarray
+
+    def __len__(self) -> int:
+        return -(-len(self.windows) // (self.layout.batch_size * self.layout.world_size))
+
+    def __getitem__(self, batch: int) -> dict[str, torch.Tensor]:
+        if batch >= len(self):
+            raise IndexError(batch)
+        rows = self.layout.batch_size
+        inputs = np.zeros((rows, self.layout.context_length), np.int64)
+        targets = np.full_like(inputs, PADDING_TARGET)
+        sizes, sources = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
+        for row, n in enumerate(self.layout.windows(batch)):
+            if n < len(self.windows):
+                sources[row], tokens = self.windows[n]
+                inputs[row, : len(tokens) - 1], targets[row, : len(tokens) - 1] = tokens[:-1], tokens[1:]
+                sizes[row] = self.token_bytes[tokens[1:]].sum()
+        arrays = {"input_ids": inputs, "targets": targets, "bytes": sizes, "source": sources}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+class BatchLoader(DataLoader):
+    """A loader of ready-made batches that leaves torch's global random state alone."""
+
+    def __init__(self, dataset: Dataset, num_workers: int = 0, pin_memory: bool = False) -> None:
+        super().__init__(
+            dataset,
+            batch_size=None,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            generator=torch.Generator(),
+            worker_init_fn=_start_worker,
+        )
+
+    def __iter__(self) -> Any:
+        return map(_raise_error, super().__iter__())
+
+
+def _raise_error(batch: dict[str, Any] | UserError) -> dict[str, Any]:
+    if isinstance(batch, UserError):
+        raise batch
+    return batch
+
+
+def _start_worker(_: int) -> None:
+    """Ctrl-C and a scheduler signal the whole process group. Workers must live until the checkpoint is saved."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's thread pool does not survive a fork
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo") and (parent := multiprocessing.parent_process()):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_told, args=[parent.pid], daemon=True).start()
+
+
+def _exit_when_told(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)

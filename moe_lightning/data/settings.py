@@ -1,0 +1,141 @@
+"""The `data.*` settings, which `fit` and `prepare` share, and the sources that they name."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+from moe_lightning.data.sources import BUILT_IN, Source, unescape
+from moe_lightning.errors import UserError
+
+READING_KEYS = tuple(field.name for field in fields(Source) if field.name != "paths")
+MIX_KEYS = ("weight", "source", "val_source", "val_split", *READING_KEYS)
+
+
+@dataclass(frozen=True)
+class Ingredient:
+    """One source of a mix, or the only one. Without `validation`, a part of `source` is held out."""
+
+    name: str
+    share: float
+    source: Source
+    validation: Source | None
+
+
+@dataclass(eq=False)
+class DataSettings:
+    r"""The corpus, its tokenizer and its batches.
+
+    Args:
+        source: python-stdlib, a file, a folder, a glob, a Hub data set, or a list of them. A mapping is a mix
+            by weight, such as {a.txt: 3, b.jsonl: {weight: 1, text_field: body}}.
+        text_field: The field or column that holds the text. Null finds it where it is obvious.
+        template: Joins several fields into a document, such as '{question}\n{answer}'.
+        encoding: The encoding of the files. Null is UTF-8, with or without a byte-order mark.
+        delimiter: The character between a table's cells. Null takes it from the header.
+        format: How to read the files. Null goes by each file's suffix.
+        subset: The subset (configuration) of a Hub data set.
+        split: The split of a Hub data set. Null is train.
+        revision: The branch, tag or commit of a Hub data set.
+        max_shards: Read only the first files, and the first members of an archive, by name.
+        val_source: A source for validation alone. Null holds out a part of the source.
+        val_split: The split of a Hub data set to validate on.
+        val_fraction: The share of the text that is held out, from its end. 1 scores all of it in `validate`.
+        val_tokens: The most tokens to validate on, spread over the held-out text. Null takes all.
+        tokenizer: char, byte, bpe (trained on the training part), a Hub name, or a tokenizer.json.
+        bpe_vocab_size: The size of the vocabulary that bpe learns.
+        separator: The text between documents, such as '\n'. Null ends each with an end-of-text token.
+        max_tokens: Take only this many tokens from the start of each source.
+        stream: Tokenise while training and store nothing. Needs byte or a ready tokenizer.
+        batch_size: Windows in a batch, for each process.
+        num_workers: Loader processes for each training process. Only streaming gains from them.
+    """
+
+    source: str | list[str] | dict[str, Any] = BUILT_IN
+    text_field: str | None = None
+    template: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    format: Literal["text", "json", "csv", "parquet", "arrow"] | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    max_shards: int | None = None
+    val_source: str | list[str] | None = None
+    val_split: str | None = None
+    val_fraction: float = 0.1
+    val_tokens: int | None = 65536
+    tokenizer: str = "char"
+    bpe_vocab_size: int = 4096
+    separator: str | None = None
+    max_tokens: int | None = None
+    stream: bool = False
+    batch_size: int = 32
+    num_workers: int = 0
+
+    def __post_init__(self) -> None:
+        least = {"val_tokens": 1, "bpe_vocab_size": 257, "max_tokens": 2, "batch_size": 1, "num_workers": 0}
+        for name, bound in least.items():
+            if (value := getattr(self, name)) is not None and value < bound:
+                raise UserError(f"data.{name} is {value}, but must be at least {bound}")
+        if not 0 < self.val_fraction <= 1:
+            raise UserError(f"data.val_fraction is {self.val_fraction}, but must be above 0 and at most 1")
+        if self.stream and self.max_tokens is not None:
+            raise UserError("data.max_tokens limits a store, and data.stream has none. Use trainer.max_steps")
+        self.ingredients()
+
+    @property
+    def joiner(self) -> str | None:
+        return unescape(self.separator)
+
+    def ingredients(self) -> list[Ingredient]:
+        """The sources to train on, with shares that add up to 1."""
+        common = {key: getattr(self, key) for key in (*READING_KEYS, "val_split")}
+        if not isinstance(self.source, dict):
+            return [_ingredient(None, **common, source=self.source, val_source=self.val_source)]
+        if not self.source:
+            raise UserError("data.source is an empty mix. Name at least one source")
+        if self.val_source is not None:
+            raise UserError(
+                "a mix is validated source by source, so data.val_source cannot apply to it. "
+                "Give each source its own: {a.txt: {weight: 3, val_source: a_valid.txt}, ...}"
+            )
+        mix = []
+        for name, entry in self.source.items():
+            options = entry if isinstance(entry, dict) else {"weight": entry}
+            if unknown := [key for key in options if key not in MIX_KEYS]:
+                raise UserError(
+                    f"{name} in data.source has no setting {unknown[0]!r}. Use: {', '.join(MIX_KEYS)}"
+                )
+            mix.append(_ingredient(str(name), **{**common, "source": name, **options}))
+        total = sum(ingredient.share for ingredient in mix)
+        return [replace(ingredient, share=ingredient.share / total) for ingredient in mix]
+
+
+def _ingredient(
+    name: str | None,
+    source: Any,
+    weight: Any = 1,
+    val_source: Any = None,
+    val_split: str | None = None,
+    **reading: Any,
+) -> Ingredient:
+    if type(weight) not in (int, float) or not 0 < weight < math.inf:
+        raise UserError(f"the weight of {name} in data.source is {weight!r}, but must be a number above 0")
+    train = Source(_paths(source), **reading)
+    validation = None
+    if val_source is not None:
+        # The subset and revision belong to the data set that `source` names.
+        other = {} if _paths(val_source) == train.paths else {"subset": None, "revision": None}
+        validation = replace(train, paths=_paths(val_source), split=val_split, max_shards=None, **other)
+    elif val_split is not None:
+        validation = replace(train, split=val_split, max_shards=None)
+    return Ingredient(name or train.name, weight, train, validation)
+
+
+def _paths(source: Any) -> tuple[str, ...]:
+    paths = tuple(source) if isinstance(source, list | tuple) else (source,)
+    if not paths or not all(paths):
+        raise UserError(
+            "a source in data.source or data.val_source is blank. Name a file, a folder or a data set"
+        )
+    return tuple(map(str, paths))

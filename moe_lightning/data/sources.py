@@ -1,0 +1,184 @@
+"""What a source's name stands for: a list of files."""
+
+import glob
+import hashlib
+import io
+import os
+import re
+import sysconfig
+import warnings
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from moe_lightning.data.hub import has_data_set_card, hub_files
+from moe_lightning.errors import SetupWarning, UserError
+
+BUILT_IN = "python-stdlib"
+NOT_SOURCE_CODE = re.compile(
+    r"(test|tests|idle_test|site-packages|dist-packages|__pycache__|config-.*"  # not the library itself
+    r"|encodings|pydoc_data|_sysconfigdata.*|entities\.py|stringprep\.py|_opcode_metadata\.py)"  # generated tables
+)
+COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+FORMATS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".tar", ".tgz"), "tar"),
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where documents lie and how to read them. The fields are the `data.*` settings of the same names."""
+
+    paths: tuple[str, ...]
+    text_field: str | None = None
+    template: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    format: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    max_shards: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.text_field is not None and self.template is not None:
+            raise UserError("data.text_field and data.template are both set. Set one of them to null")
+        if self.max_shards is not None and (type(self.max_shards) is not int or self.max_shards < 1):
+            raise UserError(f"data.max_shards is {self.max_shards!r}, but must be at least 1")
+        if self.delimiter is not None and not re.fullmatch('[^"\r\n]', unescape(self.delimiter) or ""):
+            raise UserError(
+                rf"data.delimiter is {self.delimiter!r}, but must be one character, such as ';' or '\t'"
+            )
+        if self.format not in (None, "text", "json", "csv", "parquet", "arrow"):
+            raise UserError(f"data.format is {self.format!r}, but must be text, json, csv, parquet or arrow")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(
+                f"data.encoding {self.encoding!r} is unknown. Try latin-1, cp1252 or utf-16"
+            ) from None
+
+    @property
+    def name(self) -> str:
+        more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
+        return self.paths[0] + more
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file, on disk or on the Hub. `stamp` changes when its content does."""
+
+    path: str
+    size: int
+    stamp: str
+
+
+def unescape(text: str | None) -> str | None:
+    r"""A shell passes \n and \t as two characters each. Give them their meaning; \\ is a backslash."""
+    return text and re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t", "\\": "\\"}[match[1]], text)
+
+
+def format_of(name: str) -> str:
+    path = PurePath(name.lower())
+    return FORMATS.get((path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix, "text")
+
+
+def is_hidden(name: str) -> bool:
+    return any(re.match(r"\.[^.]|__pycache__$|__MACOSX$", part) for part in PurePath(name).parts)
+
+
+def is_paperwork(name: str) -> bool:
+    return bool(
+        re.fullmatch(r"(readme|licen[cs]e)(\.\w+)?|dataset_info\.json|state\.json", PurePath(name).name, re.I)
+    )
+
+
+def list_shards(source: Source) -> list[Shard]:
+    """The source's files, in the order in which they are read."""
+    shards = [shard for path in source.paths for shard in _expand(path, source)]
+    return shards[: source.max_shards]
+
+
+def _expand(name: str, source: Source) -> list[Shard]:
+    path = Path(name).expanduser()
+    hub_settings = [key for key in ("subset", "split", "revision") if getattr(source, key) is not None]
+    if name == BUILT_IN:
+        files = _standard_library()
+    elif path.is_dir() and (hub_settings or has_data_set_card(path)):
+        return _data_set(str(path.resolve()), source)
+    elif path.is_dir():
+        files = _folder(path)
+    elif path.exists():  # before globbing, since a name may hold brackets
+        files = [path]
+    elif re.search(r"[*?[]", name):
+        files = [file for file in sorted(map(Path, glob.glob(str(path), recursive=True))) if file.is_file()]
+    elif _could_be_on_the_hub(name):
+        return _data_set(name, source)
+    else:
+        raise UserError(
+            f"there is no file or folder {name}. Check the path in data.source or data.val_source"
+        )
+    if not files:
+        raise UserError(f"no files were found in {name}. Check the path in data.source or data.val_source")
+    if hub_settings:
+        raise UserError(
+            f"{name} is not a Hub data set, so it has no {hub_settings[0]}. "
+            "Set data.subset, data.split, data.val_split and data.revision to null"
+        )
+    return [_local(file) for file in files]
+
+
+def _could_be_on_the_hub(name: str) -> bool:
+    """Hub names are OWNER/NAME. One that ends like a file, or starts with a folder, is a mistyped path."""
+    like_a_file = format_of(name) != "text" or name.lower().endswith((".txt", ".md", ".zip", *COMPRESSIONS))
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
+        and not like_a_file
+        and not Path(name).parent.is_dir()
+    )
+
+
+def _data_set(name: str, source: Source) -> list[Shard]:
+    files = hub_files(name, source.subset, source.split or "train", source.revision)
+    # A file's address on the Hub holds the commit, so it needs no stamp.
+    return [Shard(file, size, "") if "://" in file else _local(Path(file)) for file, size in files.items()]
+
+
+def _local(file: Path) -> Shard:
+    if not file.is_file():
+        raise UserError(
+            f"{file} is not a regular file, and a corpus is read more than once. Save it to a file"
+        )
+    status = file.stat()
+    return Shard(os.path.abspath(file), status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+
+
+def _folder(folder: Path) -> list[Path]:
+    names = glob.glob("**", root_dir=folder, recursive=True)
+    files = sorted(folder / name for name in names if not is_hidden(name) and not (folder / name).is_dir())
+    corpus = [file for file in files if not is_paperwork(file.name)]
+    if len(corpus) < len(files) and corpus and all(format_of(file.name) != "text" for file in corpus):
+        left_out = ", ".join(sorted({file.name for file in files if is_paperwork(file.name)}))
+        warnings.warn(
+            f"left out {left_out} in {folder}, as not part of the corpus", SetupWarning, stacklevel=2
+        )
+        return corpus
+    return files
+
+
+def _standard_library() -> list[Path]:
+    root = Path(sysconfig.get_path("stdlib"))
+    files = []
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if not NOT_SOURCE_CODE.fullmatch(name)]
+        files += [
+            Path(folder, name)
+            for name in names
+            if name.endswith(".py") and not NOT_SOURCE_CODE.fullmatch(name)
+        ]
+    # Shuffled, so that the held-out tail is like the rest; by a hash, so that it is the same everywhere.
+    files.sort(key=lambda file: hashlib.sha256(file.relative_to(root).as_posix().encode()).digest())
+    return [file for file in files if file.is_file()]

@@ -1,0 +1,292 @@
+"""Characters, bytes and subwords behind one interface, and their stored form."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from moe_lightning.errors import UserError
+
+FORMAT_VERSION = 1
+END_OF_TEXT = "<|endoftext|>"
+USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+
+class Tokenizer(ABC):
+    """Turns text into ids and back. No text, not even the token's own spelling, encodes to end-of-text."""
+
+    vocab_size: int
+    eot_id: int | None
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with no special token added."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise unknown_character(text[error.start]) from None
+        return self.encode_batch([text])[0].tolist()
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all texts, end to end, and how many belong to each."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`. Special tokens are spelt out."""
+
+    @property
+    @abstractmethod
+    def token_bytes(self) -> np.ndarray:
+        """For each id, the UTF-8 bytes of text that it stands for: none for a special token."""
+
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data from which `tokenizer_from_dict` makes this tokenizer again."""
+
+    @abstractmethod
+    def to_backend(self) -> Backend:
+        """A `tokenizers.Tokenizer` that gives the same ids."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The smallest type that holds every id."""
+        return np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")
+
+
+def unknown_character(character: str) -> UserError:
+    return UserError(
+        f"the tokenizer has no token for {character!r} (U+{ord(character):04X}). "
+        "Remove it from the text, or train a model with --data.tokenizer=byte, which knows every character"
+    )
+
+
+def code_points(text: str) -> np.ndarray:
+    if text.isascii():
+        return np.frombuffer(text.encode("ascii"), np.uint8)
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+class CharTokenizer(Tokenizer):
+    """One id for each character of `alphabet`, in its order, and then end-of-text."""
+
+    def __init__(self, alphabet: str, eot: bool = True) -> None:
+        self.alphabet = alphabet
+        self.vocab_size = len(alphabet) + eot
+        self.eot_id = len(alphabet) if eot else None
+        self._symbols = [*alphabet, END_OF_TEXT][: self.vocab_size]
+        # The last entry stands for every higher code point.
+        self._ids = np.full(max(map(ord, alphabet), default=0) + 2, -1, np.int32)
+        self._ids[code_points(alphabet)] = np.arange(len(alphabet))
+
+    def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        text = "".join(texts)
+        ids = self._ids.take(code_points(text), mode="clip")
+        if ids.min(initial=0) < 0:
+            raise unknown_character(text[ids.argmin()])
+        return ids.astype(self.dtype), np.fromiter(map(len, texts), np.int64)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self._symbols[i] for i in map(int, ids) if i < self.vocab_size)
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        return np.array([*(len(character.encode()) for character in self.alphabet), 0][: self.vocab_size])
+
+    def to_dict(self) -> dict[str, Any]:
+        eot = int(self.eot_id is not None)
+        return {"version": FORMAT_VERSION, "kind": "char", "alphabet": self.alphabet, "eot": eot}
+
+    def to_backend(self) -> Backend:
+        # With an unknown token that is not in the vocabulary, BPE refuses a new character instead of dropping it.
+        backend = Backend(models.BPE({c: i for i, c in enumerate(self._symbols)}, [], unk_token="<unk>"))
+        backend.decoder = decoders.Fuse()
+        return _finish(backend, self.eot_id)
+
+
+class ByteTokenizer(Tokenizer):
+    """One id for each byte of UTF-8, and then end-of-text."""
+
+    def __init__(self, eot: bool = True) -> None:
+        self.vocab_size = 256 + eot
+        self.eot_id = 256 if eot else None
+
+    def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        encoded = [text.encode() for text in texts]
+        ids = np.frombuffer(b"".join(encoded), np.uint8)
+        return ids.astype(self.dtype), np.fromiter(map(len, encoded), np.int64)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        known = (i for i in map(int, ids) if i < self.vocab_size)
+        return b"".join(bytes([i]) if i < 256 else END_OF_TEXT.encode() for i in known).decode(
+            errors="replace"
+        )
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        return (np.arange(self.vocab_size) < 256).astype(np.int64)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "kind": "byte", "eot": int(self.eot_id is not None)}
+
+    def to_backend(self) -> Backend:
+        # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
+        symbols = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+        vocabulary = {symbol: i for i, symbol in enumerate([*symbols, END_OF_TEXT][: self.vocab_size])}
+        backend = Backend(models.BPE(vocabulary, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.decoder = decoders.ByteLevel()
+        return _finish(backend, self.eot_id)
+
+
+def _finish(backend: Backend, eot_id: int | None) -> Backend:
+    if eot_id is not None:
+        backend.add_special_tokens([backend.id_to_token(eot_id)])
+    backend.encode_special_tokens = True  # a special token's spelling in a corpus is text
+    return backend
+
+
+class SubwordTokenizer(Tokenizer):
+    """Any tokenizer of the `tokenizers` library, given as the text of its tokenizer.json."""
+
+    def __init__(self, definition: str, eot_id: int | None) -> None:
+        self.definition = definition
+        self.eot_id = eot_id
+        self._backend = self.to_backend()
+        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SubwordTokenizer, (self.definition, self.eot_id)  # the library's pickle loses our settings
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        model = json.loads(self.definition)["model"]
+        return (
+            self._backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        )
+
+    def encode(self, text: str) -> list[int]:
+        ids = super().encode(text)
+        if self.unknown_id in ids:
+            start, _ = self._backend.encode(text, add_special_tokens=False).offsets[
+                ids.index(self.unknown_id)
+            ]
+            raise unknown_character(text[start])
+        return ids
+
+    def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:  # the library has no narrower type for a missing unknown token
+            for character in dict.fromkeys(chain.from_iterable(texts)):
+                if self._backend.token_to_id(character) is None:
+                    raise unknown_character(character) from error
+            raise
+        lengths = np.fromiter(map(len, encodings), np.int64)
+        ids = np.fromiter(chain.from_iterable(each.ids for each in encodings), self.dtype, lengths.sum())
+        return ids, lengths
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        definition = json.loads(self.definition)
+        byte_level = '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]])
+        sizes = np.zeros(self.vocab_size, np.int64)
+        for token, i in self._backend.get_vocab().items():
+            if byte_level:
+                sizes[i] = len(token)
+            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+                sizes[i] = 1
+            else:  # a decoder drops the space before a first token, so measure a second one
+                sizes[i] = len(self.decode([i, i]).encode()) - len(self.decode([i]).encode())
+        for i, added in self._backend.get_added_tokens_decoder().items():
+            sizes[i] = 0 if added.special else len(added.content.encode())
+        return sizes
+
+    def to_dict(self) -> dict[str, Any]:
+        eot = {} if self.eot_id is None else {"eot_id": self.eot_id}
+        return {"version": FORMAT_VERSION, "kind": "subword", "definition": self.definition, **eot}
+
+    def to_backend(self) -> Backend:
+        backend = Backend.from_str(self.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        return _finish(backend, self.eot_id)
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int, eot: bool = True) -> SubwordTokenizer:
+    """Learn a byte-level BPE (Radford et al., 2019) of at most `vocab_size` tokens."""
+    backend = Backend(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        special_tokens=[END_OF_TEXT] if eot else [],
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    return SubwordTokenizer(backend.to_str(), backend.token_to_id(END_OF_TEXT))
+
+
+def tokenizer_from_dict(stored: Mapping[str, Any]) -> Tokenizer:
+    """The inverse of `Tokenizer.to_dict`."""
+    version, kind = stored.get("version"), stored.get("kind")
+    if version != FORMAT_VERSION or kind not in ("char", "byte", "subword"):
+        raise UserError(
+            f"cannot read a stored tokenizer of kind {kind!r}, version {version}. Upgrade moe-lightning"
+        )
+    if kind == "char":
+        return CharTokenizer(stored["alphabet"], bool(stored["eot"]))
+    if kind == "byte":
+        return ByteTokenizer(bool(stored["eot"]))
+    return SubwordTokenizer(stored["definition"], stored.get("eot_id"))
+
+
+def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
+    """Load a tokenizer.json, a folder that holds one, or a model's tokenizer from the Hub."""
+    path = Path(name_or_path).expanduser()
+    if not path.exists() and path.suffix != ".json":
+        path = _download(str(name_or_path))
+    file = path / "tokenizer.json" if path.is_dir() else path
+    config = file.with_name("tokenizer_config.json")
+    try:
+        backend = Backend.from_file(str(file))
+        declared = json.loads(config.read_bytes()).get("eos_token") if config.exists() else None
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(
+            f"cannot read the tokenizer in {file}: {error}. "
+            "Set --data.tokenizer to char, byte, bpe, a Hub name or a tokenizer.json"
+        ) from error
+    special = {added.content for added in backend.get_added_tokens_decoder().values() if added.special}
+    name = declared.get("content") if isinstance(declared, dict) else declared
+    name = name or next((token for token in USUAL_END_TOKENS if token in special), None)
+    return SubwordTokenizer(backend.to_str(), backend.token_to_id(name) if name else None)
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        file = hf_hub_download(name, "tokenizer.json")
+    except Exception as error:  # a bad name, no such model, no access or no network
+        raise UserError(
+            f"the tokenizer {name!r} is not char, byte, bpe or a file, and the Hub gave no tokenizer.json for it "
+            f"({type(error).__name__}). Check --data.tokenizer and the network"
+        ) from error
+    try:
+        hf_hub_download(name, "tokenizer_config.json")  # lands beside the first
+    except errors.EntryNotFoundError:
+        pass
+    return Path(file)

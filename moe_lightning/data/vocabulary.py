@@ -1,0 +1,123 @@
+"""Makes the tokenizer that the settings name, learning it from the corpus where it must."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from moe_lightning.data.cache import cached, entry_folder
+from moe_lightning.data.documents import read_source
+from moe_lightning.data.encoding import in_batches
+from moe_lightning.data.settings import DataSettings, Ingredient
+from moe_lightning.data.sources import Shard, Source
+from moe_lightning.data.store import no_text, reading_key
+from moe_lightning.data.tokenizers import (
+    ByteTokenizer,
+    CharTokenizer,
+    Tokenizer,
+    code_points,
+    load_tokenizer,
+    tokenizer_from_dict,
+    train_bpe,
+)
+from moe_lightning.errors import SetupWarning, UserError
+
+# The trainer holds every distinct word in memory, and merges hardly change beyond this much text.
+BPE_SAMPLE_BYTES = 100_000_000
+
+Listings = Mapping[Source, Sequence[Shard]]
+
+
+def ready_tokenizer(settings: DataSettings) -> Tokenizer:
+    """A tokenizer that needs no look at the corpus."""
+    if settings.tokenizer in ("char", "bpe"):
+        raise UserError(
+            f"the {settings.tokenizer} tokenizer is learned from the corpus, and data.stream does not read ahead. "
+            "Set --data.tokenizer to byte, a Hub name or a tokenizer.json"
+        )
+    return (
+        ByteTokenizer(settings.separator is None)
+        if settings.tokenizer == "byte"
+        else load_tokenizer(settings.tokenizer)
+    )
+
+
+def make_tokenizer(settings: DataSettings, listings: Listings) -> Tokenizer:
+    if settings.tokenizer == "char":
+        alphabets = [_alphabet(source, shards, settings.max_tokens) for source, shards in listings.items()]
+        return CharTokenizer(
+            "".join(sorted(set(settings.joiner or "").union(*alphabets))), settings.separator is None
+        )
+    if settings.tokenizer == "bpe":
+        return _learn_bpe(settings, listings)
+    return ready_tokenizer(settings)
+
+
+def _texts(source: Source, shards: Sequence[Shard], activity: str) -> Iterator[str]:
+    with closing(read_source(source, shards, activity)) as pieces:
+        for batch in in_batches(pieces):
+            yield "".join([text for text, _, _ in batch])
+
+
+def _alphabet(source: Source, shards: Sequence[Shard], limit: int | None) -> str:
+    def build(_: object) -> dict[str, Any]:
+        seen = np.zeros(sys.maxunicode + 1, bool)
+        left = limit or sys.maxsize
+        for text in _texts(source, shards, "reading"):
+            seen[code_points(text[:left]).astype(np.intp)] = True
+            if (left := left - len(text)) <= 0:
+                break
+        if not seen.any():
+            raise no_text(source)
+        return {"alphabet": "".join(map(chr, np.flatnonzero(seen)))}
+
+    return cached(entry_folder("alphabet", [reading_key(source, shards), limit]), build)["alphabet"]
+
+
+def _learn_bpe(settings: DataSettings, listings: Listings) -> Tokenizer:
+    mix = settings.ingredients()
+    eot = settings.separator is None
+
+    def build(_: object) -> dict[str, Any]:
+        texts = (text for each in mix for text in _training_sample(each, listings[each.source], settings))
+        return train_bpe(texts, settings.bpe_vocab_size, eot).to_dict()
+
+    sources = [
+        [reading_key(each.source, listings[each.source]), each.share, each.validation is None] for each in mix
+    ]
+    key = [sources, settings.bpe_vocab_size, settings.val_fraction, settings.max_tokens, eot]
+    tokenizer = tokenizer_from_dict(cached(entry_folder("bpe", key), build))
+    if tokenizer.vocab_size < settings.bpe_vocab_size:
+        warnings.warn(
+            f"the training text yields only {tokenizer.vocab_size:,} of the {settings.bpe_vocab_size:,} tokens "
+            "that data.bpe_vocab_size asks for",
+            SetupWarning,
+            stacklevel=2,
+        )
+    return tokenizer
+
+
+def _training_sample(
+    ingredient: Ingredient, shards: Sequence[Shard], settings: DataSettings
+) -> Iterator[str]:
+    """Text from the start of the source that is sure to lie before its held-out tail."""
+    source = ingredient.source
+    trained = 1 if ingredient.validation else 1 - settings.val_fraction
+    if not trained:
+        raise UserError("data.val_fraction is 1, which leaves no text to learn bpe from. Lower it")
+    # A token is at least a byte, so the first `max_tokens` bytes lie within the prefix.
+    enough = min(BPE_SAMPLE_BYTES * ingredient.share / trained, settings.max_tokens or sys.maxsize)
+    size = 0
+    for text in _texts(source, shards, "measuring"):
+        if (size := size + len(text.encode())) >= enough:
+            break
+    left = int(min(size, enough) * trained)
+    with closing(read_source(source, shards, "learning bpe from")) as pieces:
+        for text, _, _ in pieces:
+            data = text.encode()
+            yield text if len(data) <= left else data[:left].decode(errors="ignore")
+            if (left := left - len(data)) <= 0:
+                break
