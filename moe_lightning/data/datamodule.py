@@ -53,7 +53,7 @@ class CorpusDataModule(DataSettings, LightningDataModule):
         return self._binding
 
     def prepare_data(self) -> None:
-        """Build the stores, or open the streams. Every process may call it: one builds, and the others wait."""
+        """Build the stores, or open the streams. Every process may call it: one builds, the others wait."""
         if self._stored or self._streamed:
             return
         *_, tokenizer = self._bound
@@ -120,7 +120,7 @@ class CorpusDataModule(DataSettings, LightningDataModule):
         return self._loader(ValidationBatches(windows, layout, self.text_tokenizer.token_bytes), 0)
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """Note a streamed batch's cursor. Lightning calls this when it uses a batch, not when it fetches one."""
+        """Note a streamed batch's cursor. Lightning calls this on using a batch, not on fetching it."""
         if "cursor" in batch:
             lane, state = json.loads(batch.pop("cursor"))
             progress = self._stream_progress()
@@ -180,6 +180,7 @@ class CorpusDataModule(DataSettings, LightningDataModule):
         self.prepare_data()
         if state_dict["files"] != self._stream_files():
             raise UserError(
-                "the files of data.source have changed since this run streamed them. Restore them, or start a new run"
+                "the files of data.source have changed since this run streamed them. "
+                "Restore them, or start a new run"
             )
         self._loaded_state, self._progress = state_dict, None

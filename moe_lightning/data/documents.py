@@ -12,7 +12,8 @@ import tarfile
 import tempfile
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import PurePath
 from typing import IO, Any
@@ -33,7 +34,7 @@ PIECE_CHARACTERS = 1 << 15
 LAST_WORD_BREAK = re.compile(r".*\S(?= \S)|.*\S\n(?=\S)", re.S)
 
 
-def read_source(source: Source, shards: Sequence[Shard], activity: str) -> Iterator[Piece]:
+def read_source(source: Source, shards: Sequence[Shard], activity: str) -> Generator[Piece, None, None]:
     """The pieces of all shards, with a progress bar if standard error is a terminal."""
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -72,16 +73,20 @@ def read_shard(source: Source, shard: Shard) -> Iterator[Piece]:
         yield from _read_file(file, shard.path, source)
 
 
-def _open(shard: Shard) -> IO[bytes]:
+@contextmanager
+def _open(shard: Shard) -> Iterator[IO[bytes]]:
+    remote = "://" in shard.path
     try:
-        if "://" not in shard.path:
-            return open(shard.path, "rb")
-        import fsspec
+        if remote:
+            import fsspec
 
-        file_system, path = fsspec.url_to_fs(shard.path)
-        return file_system.open(path, "rb")
-    except OSError as error:
-        raise UserError(f"cannot open {shard.path}: {error.strerror or error}") from error
+            file_system, path = fsspec.url_to_fs(shard.path)
+        with file_system.open(path, "rb") if remote else open(shard.path, "rb") as file:
+            yield file
+    except Exception as error:  # an HTTP library has types of its own
+        if isinstance(error, UserError) or not (remote or isinstance(error, OSError)):
+            raise
+        raise UserError(f"cannot read {shard.path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _read_file(file: IO[bytes], name: str, source: Source) -> Iterator[Piece]:
@@ -140,7 +145,8 @@ def _read_text(file: IO[str], name: str) -> Iterator[Piece]:
     start = file.read(PIECE_CHARACTERS)
     if "\0" in start:
         raise UserError(
-            f"{name} is not text: it holds NUL bytes. If it is UTF-16, set --data.encoding=utf-16-le"
+            f"{name} holds NUL bytes, so it is not plain text in this encoding. "
+            "Set --data.encoding (utf-16-le, say) or --data.format, or remove them"
         )
     return cut(chain([start], iter(lambda: file.read(1 << 20), "")))
 

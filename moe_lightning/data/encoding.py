@@ -1,6 +1,7 @@
 """Turns pieces of documents into one run of tokens, and counts what went in."""
 
 import hashlib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -23,7 +24,7 @@ class Counts:
 
 
 class Tally:
-    """Counts and hashes documents. Each is hashed as its UTF-8 and then 0xFF, a byte that UTF-8 never holds."""
+    """Counts documents, and hashes each as its UTF-8 and then 0xFF, a byte that UTF-8 never holds."""
 
     def __init__(self) -> None:
         self.documents = self.empty_documents = self.characters = self.text_bytes = 0
@@ -61,6 +62,16 @@ def in_batches(pieces: Iterable[Piece], characters: int = BATCH_CHARACTERS) -> I
         yield batch
 
 
+def first_characters(pieces: Iterable[Piece], limit: int | None) -> Iterator[Piece]:
+    left = limit or sys.maxsize
+    for text, starts, ends in pieces:
+        if len(text) >= left:
+            yield text[:left], starts, True
+            return
+        left -= len(text)
+        yield text, starts, ends
+
+
 def joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
     """Unmark the start of the first document, since nothing separates it from an earlier one."""
     pieces = iter(pieces)
@@ -90,7 +101,8 @@ class Encoder:
         if self.tokenizer.eot_id is None:
             if any(starts and text for text, starts, _ in pieces):
                 raise UserError(
-                    r"the tokenizer has no end-of-text token to put between documents. Set --data.separator, say to '\n'"
+                    "the tokenizer has no end-of-text token to put between documents. "
+                    r"Set --data.separator, say to '\n'"
                 )
             return ids, lengths
         ends = np.array([ends and bool(text) for text, _, ends in pieces], bool)

@@ -53,7 +53,8 @@ def record_texts(records: Iterator[tuple[int, Any]], name: str, source: Source) 
                 if text is not None:
                     what = f"the field {field!r}" if isinstance(record, dict) else "the record"
                     raise UserError(
-                        f"{what} holds {_kind(text)}, not text. Mend it, or name another with --data.text_field"
+                        f"{what} holds {_kind(text)}, not text. "
+                        "Mend it, or name another with --data.text_field"
                     )
                 text = ""
             elif not text.isascii():
@@ -128,7 +129,8 @@ def _fill(parts: list[str], record: dict[str, Any]) -> str:
 
 
 def _kind(value: Any) -> str:
-    return {list: "a list", dict: "a mapping", bytes: "bytes"}.get(type(value), f"the value {value!s:.40}")
+    kinds: dict[type, str] = {list: "a list", dict: "a mapping", bytes: "bytes"}
+    return kinds.get(type(value), f"the value {value!s:.40}")
 
 
 def _listing(fields: list[str]) -> str:

@@ -23,7 +23,7 @@ def has_data_set_card(folder: Path) -> bool:
 
 def hub_files(name: str, subset: str | None, split: str, revision: str | None) -> dict[str, int]:
     """Each file's address and size. `name` is OWNER/NAME, or a folder laid out like a data set."""
-    # Compute nodes are often offline. With the last listing, a store that was built earlier is found again.
+    # Compute nodes are often offline. The last listing finds a store that was built earlier.
     listing = entry_folder("listing", [name, subset, split, revision]).with_suffix(".json")
     try:
         files = _resolve(name, subset, split, revision)
@@ -34,7 +34,8 @@ def hub_files(name: str, subset: str | None, split: str, revision: str | None) -
             return json.loads(listing.read_bytes())
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise UserError(
-            f"cannot open {name} as a Hub data set: {reason}. Check data.source, data.subset and data.revision"
+            f"cannot open {name} as a folder or a Hub data set: {reason}. "
+            "Check data.source, data.subset and data.revision"
         ) from error
     if not os.path.isdir(name):
         with suppress(OSError):  # a stream needs no cache

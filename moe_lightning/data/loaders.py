@@ -134,7 +134,7 @@ def _raise_error(batch: dict[str, Any] | UserError) -> dict[str, Any]:
 
 
 def _start_worker(_: int) -> None:
-    """Ctrl-C and a scheduler signal the whole process group. Workers must live until the checkpoint is saved."""
+    """Ctrl-C and schedulers signal the whole process group. Workers must outlive the last checkpoint."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's thread pool does not survive a fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo") and (parent := multiprocessing.parent_process()):

@@ -32,6 +32,7 @@ class DataSettings:
         template: Joins several fields into a document, such as '{question}\n{answer}'.
         encoding: The encoding of the files. Null is UTF-8, with or without a byte-order mark.
         delimiter: The character between a table's cells. Null takes it from the header.
+        quoting: Whether quotes enclose a table's cells. False takes them as text, as in many TSV files.
         format: How to read the files. Null goes by each file's suffix.
         subset: The subset (configuration) of a Hub data set.
         split: The split of a Hub data set. Null is train.
@@ -55,6 +56,7 @@ class DataSettings:
     template: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
+    quoting: bool = True
     format: Literal["text", "json", "csv", "parquet", "arrow"] | None = None
     subset: str | None = None
     split: str | None = None
@@ -125,7 +127,9 @@ def _ingredient(
     validation = None
     if val_source is not None:
         # The subset and revision belong to the data set that `source` names.
-        other = {} if _paths(val_source) == train.paths else {"subset": None, "revision": None}
+        other: dict[str, Any] = (
+            {} if _paths(val_source) == train.paths else {"subset": None, "revision": None}
+        )
         validation = replace(train, paths=_paths(val_source), split=val_split, max_shards=None, **other)
     elif val_split is not None:
         validation = replace(train, split=val_split, max_shards=None)

@@ -14,9 +14,10 @@ from moe_lightning.data.hub import has_data_set_card, hub_files
 from moe_lightning.errors import SetupWarning, UserError
 
 BUILT_IN = "python-stdlib"
+# Tests and installed packages, then generated tables.
 NOT_SOURCE_CODE = re.compile(
-    r"(test|tests|idle_test|site-packages|dist-packages|__pycache__|config-.*"  # not the library itself
-    r"|encodings|pydoc_data|_sysconfigdata.*|entities\.py|stringprep\.py|_opcode_metadata\.py)"  # generated tables
+    r"test|tests|idle_test|site-packages|dist-packages|__pycache__|config-.*"
+    r"|encodings|pydoc_data|_sysconfigdata.*|entities\.py|stringprep\.py|_opcode_metadata\.py"
 )
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 FORMATS = {
@@ -37,6 +38,7 @@ class Source:
     template: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
+    quoting: bool = True
     format: str | None = None
     subset: str | None = None
     split: str | None = None
@@ -119,7 +121,8 @@ def _expand(name: str, source: Source) -> list[Shard]:
         return _data_set(name, source)
     else:
         raise UserError(
-            f"there is no file or folder {name}. Check the path in data.source or data.val_source"
+            f"there is no file or folder {name}. Check the path in data.source or data.val_source; "
+            "a Hub data set is named as OWNER/NAME"
         )
     if not files:
         raise UserError(f"no files were found in {name}. Check the path in data.source or data.val_source")

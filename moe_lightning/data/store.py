@@ -13,9 +13,9 @@ import numpy as np
 
 from moe_lightning.data.cache import cached, entry_folder
 from moe_lightning.data.documents import Piece, read_source
-from moe_lightning.data.encoding import Counts, Encoder, Tally, in_batches, joined
+from moe_lightning.data.encoding import Counts, Encoder, Tally, first_characters, in_batches, joined
 from moe_lightning.data.sources import Shard, Source
-from moe_lightning.data.tokenizers import Tokenizer
+from moe_lightning.data.tokenizers import CharTokenizer, Tokenizer
 from moe_lightning.errors import SetupWarning, UserError
 
 
@@ -54,7 +54,7 @@ class Store:
         return cls(tokens, Counts(**content["counts"]), content["marks"])
 
     def split(self, val_fraction: float, tokenizer: Tokenizer) -> tuple[TokenRange, TokenRange]:
-        """The training part and the tail. The cut is placed by bytes, so every tokenizer holds out the same text."""
+        """The training part and the tail. Cutting by bytes, every tokenizer holds out the same text."""
         boundary = self.marks[-1][1] - round(val_fraction * self.marks[-1][1])
         index = min(bisect_right(self.marks, boundary, key=lambda mark: mark[1]), len(self.marks) - 1)
         (start, before), (stop, _) = self.marks[index - 1 : index + 1]
@@ -70,7 +70,8 @@ def open_store(source: Source, shards: Sequence[Shard], encoder: Encoder, max_to
     key = [reading_key(source, shards), encoder.tokenizer.to_dict(), encoder.separator, max_tokens]
     folder = entry_folder("tokens", key)
     content = cached(folder, lambda partial: _build(partial, source, shards, encoder, max_tokens))
-    repeat_warnings(content["warnings"])
+    for message in content["warnings"]:  # they hold for every run that uses the store
+        warnings.warn(message, SetupWarning, stacklevel=2)
     return Store.from_entry(folder, content)
 
 
@@ -83,23 +84,20 @@ def no_text(source: Source) -> UserError:
     return UserError(f"{source.name} is empty: it holds no text. Check data.source and data.text_field")
 
 
-def repeat_warnings(messages: list[str]) -> None:
-    for message in messages:
-        warnings.warn(message, SetupWarning, stacklevel=2)
-
-
 def _build(
     folder: Path, source: Source, shards: Sequence[Shard], encoder: Encoder, max_tokens: int | None
 ) -> dict[str, Any]:
     tally = Tally()
     marks = [[0, 0]]
     token_bytes = encoder.tokenizer.token_bytes
+    # An alphabet is that of the prefix, so the rest of the last batch must not reach it.
+    known = max_tokens if isinstance(encoder.tokenizer, CharTokenizer) else None
     with (
         warnings.catch_warnings(record=True, action="always", category=SetupWarning) as caught,
         closing(read_source(source, shards, "tokenising")) as pieces,
         (folder / "tokens.bin").open("wb") as file,
     ):
-        for batch in in_batches(joined(pieces)):
+        for batch in in_batches(joined(first_characters(pieces, known) if known else pieces)):
             tokens, size = marks[-1]
             try:
                 ids, lengths = encoder.encode(batch)
@@ -119,8 +117,8 @@ def _build(
     expected = tally.text_bytes + len((encoder.separator or "").encode()) * (tally.documents - 1)
     if abs(marks[-1][1] - expected) > 0.01 * expected + 4:
         notes.append(
-            f"the tokenizer alters {source.name}: its tokens stand for {marks[-1][1]:,} bytes, and the text has "
-            f"{expected:,}. Bits per byte will not compare with another tokenizer's"
+            f"the tokenizer alters {source.name}: its tokens stand for {marks[-1][1]:,} bytes, "
+            f"and the text has {expected:,}. Bits per byte will not compare with another tokenizer's"
         )
     counts = asdict(tally.counts())
     return {
@@ -133,7 +131,7 @@ def _build(
 
 
 def _prefix(batch: list[Piece], kept: np.ndarray, lengths: np.ndarray, encoder: Encoder) -> list[Piece]:
-    """The pieces that the `kept` tokens stand for, so that the counts and the hash are those of the prefix."""
+    """The pieces that the `kept` tokens stand for, so that the counts and the hash are the prefix's."""
     ends = lengths.cumsum()
     last = int(np.searchsorted(ends, len(kept)))
     text, starts, _ = batch[last]

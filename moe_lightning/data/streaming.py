@@ -20,7 +20,7 @@ from moe_lightning.data.windows import Mixer, too_short
 from moe_lightning.errors import UserError
 
 BATCH_CHARACTERS = 1 << 16
-# Lanes take whole files if no lane then has this much more than another. Else each reads all and keeps a share.
+# Lanes take whole files if none then has this much more than another. Else each reads all, and keeps a share.
 MAX_IMBALANCE = 1.05
 
 
@@ -57,11 +57,7 @@ class StreamedSource:
                 taker = lane if owners else dealt.index(min(dealt))
                 if taker == lane:
                     token = at.token if (index, number) == (at.shard, at.piece) else 0
-                    starts = piece[1] and (index, number) != (0, 0)
-                    yield (
-                        Cursor(index, number, token, () if owners else tuple(dealt)),
-                        (piece[0], starts, piece[2]),
-                    )
+                    yield Cursor(index, number, token, () if owners else tuple(dealt)), piece
                 dealt[taker] += len(piece[0])
 
     def _owners(self, lanes: int) -> list[int] | None:
@@ -84,8 +80,8 @@ class StreamedSource:
         """Every process makes this check, so that none waits for another that has nothing to read."""
         if len(list(islice(self.pieces(0, 1, self.start), lanes))) < lanes:
             raise UserError(
-                f"{self.name} is too small to stream to {lanes} loader(s) once its validation part is held out. "
-                "Use --data.stream=false"
+                f"{self.name} is too small to stream to {lanes} loaders once its validation part is held "
+                "out. Use --data.stream=false"
             )
 
 
@@ -122,9 +118,8 @@ def open_stream(ingredient: Ingredient, settings: DataSettings, encoder: Encoder
     ends = np.cumsum([len(ids) for ids in runs])
     last = int(np.searchsorted(ends, held))
     cursor = replace(cursors[last], dealt=())
-    if (
-        ends[last] <= 2 * held and ends[last] < seen or ends[last] == held
-    ):  # hold out whole documents if we can
+    # Hold out the rest of the last document too, unless that is most of the text.
+    if ends[last] == held or ends[last] <= min(2 * held, seen - 1):
         start = replace(cursor, piece=cursor.piece + 1)
     else:
         start = replace(cursor, token=int(held - ends[last] + len(runs[last])))
@@ -188,7 +183,9 @@ def lane_batches(
     """A lane's windows in batches of `shape` (rows, context), each with the state that resumes after it."""
     rows, length = shape
     cursors = (
-        [Cursor(*at[:3], tuple(at[3:])) for at in state["cursors"]] if state else [s.start for s in sources]
+        [Cursor(at[0], at[1], at[2], tuple(at[3:])) for at in state["cursors"]]
+        if state
+        else [s.start for s in sources]
     )
     tapes = [_Tape(source, encoder, lane, lanes, at) for source, at in zip(sources, cursors, strict=True)]
     mixer = Mixer([source.share for source in sources])

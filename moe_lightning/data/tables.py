@@ -28,16 +28,16 @@ class Header:
 def table_records(file: IO[str], name: str, source: Source) -> Iterator[tuple[int, dict[str, str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_RECORD_CHARACTERS))
     lines = _bounded_lines(file, name)
-    top: list[str] = []
+    top, filled = [], 0
     for text in lines:
         top.append(text)
-        if sum(not _is_blank(text) for text in top[-1000:]) >= HEADER_LINES:
+        if (filled := filled + (not _is_blank(text))) == HEADER_LINES:
             break
-    if all(map(_is_blank, top)):
+    if not filled:
         return
     header = _find_header(top, name, source)
     columns = [cell.strip() for cell in header.cells]
-    width = max(index for index, column in enumerate(columns, 1) if column)
+    width = _width(columns)
     wanted = {plain(field) for field in named_fields(source) or OBVIOUS_FIELDS}
     if twice := [column for column in columns if plain(column) in wanted and columns.count(column) > 1]:
         raise UserError(f"{name}, line {header.line}: two columns are named {twice[0]!r}. Rename one")
@@ -45,17 +45,17 @@ def table_records(file: IO[str], name: str, source: Source) -> Iterator[tuple[in
         column if columns.count(column) == 1 else f"{column}#{i}"
         for i, column in enumerate(columns[:width], 1)
     ]
-    for line, row in _rows(islice(chain(top, lines), header.line, None), name, header):
+    for line, row in _rows(islice(chain(top, lines), header.line, None), name, header, source.quoting):
         if not any(cell.strip() for cell in row):
             if row:
                 yield line, {}
         elif len(row) < width or any(cell.strip() for cell in row[width:]):
             raise UserError(
-                f"{name}, line {line}: {len(row)} cells, but the header on line {header.line} has {width}. "
+                f"{name}, line {line}: {len(row)} cell(s), but the header on line {header.line} has {width}. "
                 "Put quotes round a cell that holds the delimiter or a line break, or set --data.delimiter"
             )
         elif row == header.cells and width > 1:
-            _warn(f"left out line {line} of {name}, which repeats the header")
+            _warn(f"left out rows of {name} that repeat its header")
         else:
             yield line, dict(zip(keys, row, strict=False))
 
@@ -67,10 +67,13 @@ def _bounded_lines(file: IO[str], name: str) -> Iterator[str]:
         yield text
 
 
-def _rows(lines: Iterable[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: Iterable[str], name: str, header: Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
     # A header written as "id, text" shows that the space belongs to the delimiter.
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
-    reader = csv.reader(lines, delimiter=header.delimiter, strict=True, skipinitialspace=spaced)
+    quote = '"' if quoting else None
+    reader = csv.reader(
+        lines, delimiter=header.delimiter, quotechar=quote, skipinitialspace=spaced, strict=True
+    )
     line = header.line + 1
     try:
         for row in reader:
@@ -81,7 +84,7 @@ def _rows(lines: Iterable[str], name: str, header: Header) -> Iterator[tuple[int
             raise records.too_large(f"{name}, line {line}") from None
         raise UserError(
             f"{name}, line {line}: a quoted cell does not end where it should. "
-            'Put quotes round the whole cell, and write a quote inside it as ""'
+            "Mend it or, if this file's quotes are plain text, set --data.quoting=false"
         ) from None
 
 
@@ -97,21 +100,30 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def _width(cells: list[str]) -> int:
+    """A header's cells, without the empty ones that a spreadsheet may add at the right."""
+    return max((index for index, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
 def _find_header(top: list[str], name: str, source: Source) -> Header:
     """The first row, unless a later one names the text's column and only titles stand above it."""
     delimiters = unescape(source.delimiter) or DELIMITERS
-    wanted = {plain(field) for field in named_fields(source) or OBVIOUS_FIELDS}
+    asked = named_fields(source)
+    wanted = {plain(field) for field in asked or OBVIOUS_FIELDS}
     rows = []
     for line, text in enumerate(top, 1):
         if not _is_blank(text):
             splits = [Header(line, mark, _cells(text, mark)) for mark in delimiters]
             rows.append(max(splits, key=lambda row: (_names(row, wanted), len(row.cells))))
-    named = [row for row in rows if _names(row, wanted) and _only_titles_above(row, top)]
+    named = [row for row in rows if _names(row, wanted) and _only_titles_above(row, top, bool(asked))]
     header = max(named, key=lambda row: len(row.cells) > 1, default=rows[0])
     if header is not rows[0]:
         _warn(f"took line {header.line} of {name} as the header, and left out what stands above it")
-    elif not named and not named_fields(source):
-        _check_header(header, rows, name)
+    elif not named and not asked and _may_be_no_header(rows):
+        raise UserError(
+            f"{name}, line {header.line} may be a title or a record rather than the header. Name the text's "
+            "column with --data.text_field (a title above the header is then left out), or add a header"
+        )
     if len(header.cells) == 1 and source.delimiter is None:
         header.delimiter = ONE_COLUMN
     return header
@@ -121,32 +133,24 @@ def _names(row: Header, wanted: set[str]) -> bool:
     return any(plain(cell).strip('"') in wanted for cell in row.cells)
 
 
-def _only_titles_above(header: Header, top: list[str]) -> bool:
-    """A title fills fewer cells than a header does. Otherwise `header` is a record that happens to say 'text'."""
+def _only_titles_above(header: Header, top: list[str], asked: bool) -> bool:
+    """A title fills fewer cells than a header does. Otherwise `header` is a record that reads 'text'."""
     above = [_cells(text, header.delimiter) for text in top[: header.line - 1] if not _is_blank(text)]
-    if len(header.cells) == 1:
-        return len(above) <= 3 and all(" " in "".join(cells) or "=" in "".join(cells) for cells in above[:1])
+    if len(header.cells) == 1:  # here only its words tell a title from a column's name
+        return asked or not above or (len(above) <= 3 and not above[0][0].isidentifier())
     return all(_filled(cells) < _filled(header.cells) for cells in above)
 
 
-def _check_header(header: Header, rows: list[Header], name: str) -> None:
-    """Where no name vouches for the first row, make sure that it is neither a record nor a title."""
-    cells = [cell.strip() for cell in header.cells if cell.strip()]
-    if any(
-        NUMBER_OR_DATE.fullmatch(cell) or len(cell.split()) > 4 or re.search(r"\w[.!]$", cell)
-        for cell in cells
+def _may_be_no_header(rows: list[Header]) -> bool:
+    """Whether a first row that no known name vouches for gives cause for doubt."""
+    cells = [cell.strip() for cell in rows[0].cells if cell.strip()]
+    if len(cells) == 1 and any(_filled(row.cells) > _width(rows[0].cells) for row in rows[1:2]):
+        return True
+    if len(rows[0].cells) == 1 and (
+        not cells[0].isidentifier() or any(_names(row, set(OBVIOUS_FIELDS)) for row in rows)
     ):
-        problem = "does not look like a header"
-    elif len(cells) == 1 and len({(row.delimiter, _filled(row.cells)) for row in rows[1:]}) == 1 < _filled(
-        rows[1].cells
-    ):
-        problem = "has one cell, and the rows below have more"
-    else:
-        return
-    raise UserError(
-        f"{name}, line {header.line} {problem}. Name the text's column with --data.text_field "
-        "(a title above the header is then left out), or add a header"
-    )
+        return True
+    return any(NUMBER_OR_DATE.fullmatch(cell) or re.search(r"\w[.!]$|(\s+\S+){4}", cell) for cell in cells)
 
 
 def _warn(message: str) -> None:

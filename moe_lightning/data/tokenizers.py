@@ -4,6 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -105,7 +106,7 @@ class CharTokenizer(Tokenizer):
         return {"version": FORMAT_VERSION, "kind": "char", "alphabet": self.alphabet, "eot": eot}
 
     def to_backend(self) -> Backend:
-        # With an unknown token that is not in the vocabulary, BPE refuses a new character instead of dropping it.
+        # With an unknown token outside the vocabulary, BPE refuses a new character instead of dropping it.
         backend = Backend(models.BPE({c: i for i, c in enumerate(self._symbols)}, [], unk_token="<unk>"))
         backend.decoder = decoders.Fuse()
         return _finish(backend, self.eot_id)
@@ -282,11 +283,9 @@ def _download(name: str) -> Path:
         file = hf_hub_download(name, "tokenizer.json")
     except Exception as error:  # a bad name, no such model, no access or no network
         raise UserError(
-            f"the tokenizer {name!r} is not char, byte, bpe or a file, and the Hub gave no tokenizer.json for it "
-            f"({type(error).__name__}). Check --data.tokenizer and the network"
+            f"the tokenizer {name!r} is not char, byte, bpe or a file, and the Hub gave no "
+            f"tokenizer.json for it ({type(error).__name__}). Check --data.tokenizer and the network"
         ) from error
-    try:
+    with suppress(errors.EntryNotFoundError):
         hf_hub_download(name, "tokenizer_config.json")  # lands beside the first
-    except errors.EntryNotFoundError:
-        pass
     return Path(file)

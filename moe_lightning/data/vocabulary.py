@@ -35,8 +35,8 @@ def ready_tokenizer(settings: DataSettings) -> Tokenizer:
     """A tokenizer that needs no look at the corpus."""
     if settings.tokenizer in ("char", "bpe"):
         raise UserError(
-            f"the {settings.tokenizer} tokenizer is learned from the corpus, and data.stream does not read ahead. "
-            "Set --data.tokenizer to byte, a Hub name or a tokenizer.json"
+            f"the {settings.tokenizer} tokenizer is learned from the corpus, and data.stream does not "
+            "read ahead. Set --data.tokenizer to byte, a Hub name or a tokenizer.json"
         )
     return (
         ByteTokenizer(settings.separator is None)
@@ -92,8 +92,8 @@ def _learn_bpe(settings: DataSettings, listings: Listings) -> Tokenizer:
     tokenizer = tokenizer_from_dict(cached(entry_folder("bpe", key), build))
     if tokenizer.vocab_size < settings.bpe_vocab_size:
         warnings.warn(
-            f"the training text yields only {tokenizer.vocab_size:,} of the {settings.bpe_vocab_size:,} tokens "
-            "that data.bpe_vocab_size asks for",
+            f"the training text yields only {tokenizer.vocab_size:,} of the {settings.bpe_vocab_size:,} "
+            "tokens that data.bpe_vocab_size asks for",
             SetupWarning,
             stacklevel=2,
         )

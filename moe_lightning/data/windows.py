@@ -14,13 +14,13 @@ MASK = (1 << 64) - 1
 
 def too_short(name: str, context_length: int) -> UserError:
     return UserError(
-        f"{name} is shorter than the context: its training part does not fill a window of {context_length + 1:,} "
-        "tokens. Use more text, or lower model.arch.context_length"
+        f"{name} is shorter than the context: its training part does not fill a window of "
+        f"{context_length + 1:,} tokens. Use more text, or lower model.arch.context_length"
     )
 
 
 def scramble(key: int, value: int) -> int:
-    """64 random-looking bits: SplitMix64 (Steele et al., 2014). Unlike a library's generator, it never changes."""
+    """64 random bits: SplitMix64 (Steele et al., 2014). Unlike a library's generator, it never changes."""
     bits = (key + (value + 1) * 0x9E3779B97F4A7C15) & MASK
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & MASK
@@ -83,7 +83,7 @@ class TrainingWindows:
 
 
 class ValidationWindows:
-    """Windows whose targets do not overlap: all of each source, or `limit` targets spread evenly over them."""
+    """Windows whose targets do not overlap: all there are, or `limit` targets spread evenly."""
 
     def __init__(
         self, sources: Sequence[Tokens], shares: Sequence[float], context_length: int, limit: int | None
