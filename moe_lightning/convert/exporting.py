@@ -1,0 +1,138 @@
+"""From our model to transformers'."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from moe_lightning.convert import folding
+from moe_lightning.convert.extra import import_transformers
+from moe_lightning.convert.families import (
+    GLM4_MOE,
+    LLAMA,
+    MIXTRAL,
+    OLMOE,
+    QWEN3_MOE,
+    Family,
+    choose_family,
+    limits_groups,
+)
+from moe_lightning.convert.names import links
+from moe_lightning.errors import SetupWarning
+from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.transformer import CausalLM
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def to_transformers(model: CausalLM, *, merge_shared: bool = False) -> "PreTrainedModel":
+    """A copy of `model` with the same logits, in float32 and eval mode, on the CPU.
+
+    Raises a UserError that names the settings in the way if no family computes them. `merge_shared` admits
+    softmax routing with shared experts, by copying those into every routed expert: a larger, slower model.
+    """
+    transformers = import_transformers()
+    from transformers.initialization import no_init_weights
+
+    biased = any(layer.router.selection_bias.any() for layer in model.moe_layers())
+    family = choose_family(model.arch, biased, merge_shared)
+    state = {name: tensor.to("cpu", torch.float32) for name, tensor in model.state_dict().items()}
+    arch = _fold(model.arch, family, state)
+
+    config = transformers.AutoConfig.for_model(family.model_type, **_settings(arch, family))
+    if arch.moe is not None and (arch.d_model % 8 or arch.d_expert % 8):
+        # Its default path, grouped_mm, raises on such widths. Only the public name is saved in config.json.
+        config._experts_implementation = config.experts_implementation = "eager"
+    with no_init_weights():
+        theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    theirs.tie_weights()
+    if arch.tie_embeddings:
+        state["head.weight"] = state["token_embedding.weight"]
+
+    # What only they have (one of attention's biases, a lone expert's router) has no effect at zero.
+    wanted = theirs.state_dict()
+    weights = {name: tensor.new_zeros(()).expand_as(tensor) for name, tensor in wanted.items()}
+    for ours, names in links(arch):
+        if ours in state and (family is GLM4_MOE or not ours.endswith(".selection_bias")):
+            parts = state[ours].split([len(wanted[name]) for name in names])
+            weights.update(zip(names, parts, strict=True))
+    theirs.load_state_dict(weights)
+    return theirs.eval()
+
+
+def _fold(arch: Architecture, family: Family, state: folding.State) -> Architecture:
+    arch = folding.fold_temperature(folding.fold_attention_scale(arch, state), state)
+    if family is GLM4_MOE:
+        return arch
+    if arch.moe is None:
+        return folding.as_one_expert(arch, state) if family is OLMOE else arch
+    if arch.moe.shared_experts:
+        warnings.warn(
+            f"{family.title} has no shared experts, so each routed expert holds a copy of them: "
+            "the same logits from more parameters",
+            SetupWarning,
+            stacklevel=3,
+        )
+    return folding.merge_shared_experts(folding.fold_router_scale(arch, state), state)
+
+
+def _settings(arch: Architecture, family: Family) -> dict[str, Any]:
+    """The arguments of the family's config class."""
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": float(arch.rope_theta)}
+    settings: dict[str, Any] = {
+        "vocab_size": arch.vocab_size,
+        "hidden_size": arch.d_model,
+        "intermediate_size": arch.d_ff,
+        "num_hidden_layers": arch.n_layers,
+        "num_attention_heads": arch.n_heads,
+        "num_key_value_heads": arch.kv_heads,
+        "head_dim": arch.d_head,
+        "max_position_embeddings": arch.context_length,
+        "rms_norm_eps": float(arch.norm_eps),
+        "rope_parameters": rope,
+        "attention_dropout": float(arch.dropout_at("attention")),
+        "tie_word_embeddings": arch.tie_embeddings,
+        # The defaults are ids in the published models' vocabularies.
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    if family.biases:
+        settings["attention_bias"] = arch.qkv_bias or arch.attention_output_bias
+    if family is LLAMA:
+        settings["mlp_bias"] = arch.ffn_bias
+    if family is GLM4_MOE:
+        rope["partial_rotary_factor"] = settings["partial_rotary_factor"] = float(arch.rotary_fraction)
+        settings.update(
+            use_qk_norm=arch.qk_norm == "head",
+            first_k_dense_replace=min(arch.moe_layers, default=arch.n_layers),
+            num_mtp_layers=0,
+        )
+    return settings | _expert_settings(arch, family)
+
+
+def _expert_settings(arch: Architecture, family: Family) -> dict[str, Any]:
+    moe = arch.moe
+    if moe is None:
+        return {}
+    settings = {
+        "num_experts_per_tok": moe.top_k,
+        "intermediate_size" if family in (MIXTRAL, OLMOE) else "moe_intermediate_size": arch.d_expert,
+    }
+    if family is MIXTRAL:
+        return settings | {"num_local_experts": moe.num_experts}
+    settings["norm_topk_prob"] = moe.renormalizes
+    if family is OLMOE:
+        return settings | {"num_experts": moe.num_experts}
+    if family is QWEN3_MOE:
+        dense = [layer for layer in range(arch.n_layers) if layer not in arch.moe_layers]
+        return {**settings, "num_experts": moe.num_experts, "mlp_only_layers": dense}
+    return {
+        **settings,
+        "n_routed_experts": moe.num_experts,
+        "n_shared_experts": moe.shared_experts,
+        "routed_scaling_factor": float(moe.router.scale),
+        "n_group": moe.router.groups if limits_groups(moe) else 1,
+        "topk_group": moe.router.top_groups if limits_groups(moe) else 1,
+    }
