@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Mapping
@@ -50,3 +51,8 @@ def print_fields(fields: Mapping[str, Any]) -> None:
     for name, value in rows.items():
         text = f"{value:,}" if type(value) is int else f"{value:.4f}" if type(value) is float else value
         print(f"{name:<{width}}  {text}")
+
+
+def printable(text: str) -> str:
+    """`text` with the control characters that a terminal would obey written out as escapes."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

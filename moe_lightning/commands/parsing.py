@@ -1,5 +1,6 @@
 """The argument parser that the verbs share."""
 
+import argparse
 from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser
@@ -10,7 +11,13 @@ from moe_lightning.errors import UserError
 def one_line(message: str) -> str:
     """Shorten jsonargparse's nested explanation to the setting and the reasons that matter."""
     lines = [line.strip(" -") for line in message.splitlines()]
-    noise = ("Does not validate against any", "Subtypes:", "Errors:", "Given value type", "Expected a <class 'NoneType'>")
+    noise = (
+        "Does not validate against any",
+        "Subtypes:",
+        "Errors:",
+        "Given value type",
+        "Expected a <class 'NoneType'>",
+    )
     return " ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
 
 
@@ -24,6 +31,13 @@ class Parser(ArgumentParser):
         if not self.exit_on_error:  # jsonargparse tries alternatives, and catches its own error type
             super().error(message, ex)
         raise UserError(one_line(message)) from ex
+
+
+class PlainParser(argparse.ArgumentParser):
+    """For verbs that take free text, which jsonargparse would read as YAML."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
 
 
 def verb_parser(verb: str, description: str | None, *, json: bool = False, allow: bool = False) -> Parser:

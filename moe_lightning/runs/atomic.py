@@ -32,6 +32,4 @@ def relink(link: Path, target: str) -> None:
     partial = link.with_name(f".{link.name}.partial")
     partial.unlink(missing_ok=True)
     partial.symlink_to(target, target_is_directory=True)
-    if link.is_dir() and not link.is_symlink():  # a copy of the run turned the link into a folder
-        link.rename(link.with_name(f"{target}-replaced"))
     os.replace(partial, link)

@@ -1,0 +1,33 @@
+# A small MoE on the source of your own Python standard library. No download; about two minutes on 2 cores.
+seed_everything: 0
+model:
+  arch:
+    d_model: 96
+    n_layers: 4
+    n_heads: 4
+    context_length: 128
+    d_ff: 384
+    qk_norm: head
+    init: torch
+    zero_init_outputs: true
+    moe:
+      num_experts: 8
+      top_k: 2
+      router: {score: sigmoid}
+  balancers:
+    bias: {class_path: SignBias, init_args: {rate: 0.001}}
+  optim:
+    name: muon
+    lr: 0.005
+    muon_lr: 0.02
+    weight_decay: 0.0
+    schedule: wsd
+    warmup_fraction: 0.02
+    decay_fraction: 0.5
+    final_lr_fraction: 0.05
+data:
+  source: python-stdlib
+  tokenizer: char
+  batch_size: 16
+trainer:
+  max_steps: 600

@@ -1,0 +1,85 @@
+"""Count a config's parameters and FLOPs, and estimate what training it needs of each device.
+
+No weights are allocated, and the devices need not be present.
+"""
+
+from typing import Any
+
+import torch
+
+from moe_lightning.commands.output import print_fields, print_json
+from moe_lightning.commands.settings import read_settings
+from moe_lightning.data.vocabulary import ready_tokenizer
+from moe_lightning.model.accounting import measure, twin_mismatch
+from moe_lightning.training.estimates import estimate
+from moe_lightning.training.strategies import expert_group_size
+from moe_lightning.training.summary import describe_model
+from moe_lightning.training.trainer import precision_name
+
+
+def count_processes(trainer: dict[str, Any]) -> int:
+    devices = trainer["devices"]
+    if isinstance(devices, str) and "," in devices:
+        devices = devices.strip(",").split(",")
+    if isinstance(devices, list):
+        devices = len(devices)
+    elif devices in ("auto", -1, "-1"):
+        devices = (
+            1 if (devices, trainer["strategy"]) == ("auto", "auto") else max(1, torch.cuda.device_count())
+        )
+    return int(devices) * trainer["num_nodes"]
+
+
+def main(argv: list[str]) -> None:
+    def add_json(parser: Any) -> None:
+        parser.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
+
+    settings = read_settings(argv, "describe", __doc__, add_json)
+    values, trainer, data = settings.values, settings.values["trainer"], settings.datamodule
+    if settings.arch.vocab_size is None and data.tokenizer in ("char", "bpe"):  # the text decides
+        data.bind(context_length=settings.arch.context_length, seed=0)
+        data.prepare_data()
+        data.setup("fit")
+        settings.set_vocabulary(data.text_tokenizer.vocab_size)
+    elif settings.arch.vocab_size is None:
+        settings.set_vocabulary(ready_tokenizer(data).vocab_size)
+
+    arch, processes = settings.arch, count_processes(trainer)
+    windows = data.batch_size * trainer["accumulate_grad_batches"] * processes
+    result = {
+        **describe_model(arch),
+        "steps": trainer["max_steps"],
+        "tokens": trainer["max_steps"] * windows * arch.context_length,
+        "processes": processes,
+    }
+    if arch.moe is not None:
+        twin = arch.dense_twin()
+        result |= {"twin_active_parameters": measure(twin).active_parameters, "twin_d_ff": twin.d_ff}
+        result["note"] = twin_mismatch(arch)
+    needs = estimate(
+        arch,
+        settings.model.optim,
+        strategy=trainer["strategy"],
+        processes=processes,
+        expert_group=expert_group_size(trainer["strategy"], arch, processes, values["expert_parallel_size"]),
+        precision=precision_name(trainer),
+        batch_size=data.batch_size,
+        accumulation=trainer["accumulate_grad_batches"],
+        checkpointing=settings.model.activation_checkpointing,
+    )
+    if settings.config.json:
+        print_json(result | needs)
+        return
+    print_fields(result)
+    print("\nestimates for each device")
+    names = {
+        "memory_bytes": "memory in all",
+        "exchanged_bytes_per_step": "sent per step",
+        "gathered_bytes": "gathered weights",
+    }
+    print_fields(
+        {
+            f"  {names.get(key, key.removesuffix('_bytes'))}": f"{size / 2**20:>10,.1f} MiB"
+            for key, size in needs.items()
+        }
+    )

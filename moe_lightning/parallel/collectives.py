@@ -1,0 +1,35 @@
+"""The few collectives that training needs beyond the gradients'. In one process each does nothing."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+@cache
+def _host_group(world: Any) -> Any:
+    """Flags and tallies live on the CPU. Passing them over gloo keeps the host from waiting for a GPU."""
+    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+def sum_over_processes(tensor: Tensor) -> Tensor:
+    """Sums in place."""
+    if is_distributed():
+        dist.all_reduce(tensor, group=_host_group(dist.group.WORLD) if tensor.is_cpu else None)
+    return tensor
+
+
+def gather_from_processes(value: T) -> list[T]:
+    """Every process's `value`, by rank."""
+    if not is_distributed():
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
+    return values

@@ -1,0 +1,58 @@
+"""Expert parallelism: each process holds some of a layer's experts, and tokens travel to them."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe_lightning.kernels.feedforward import FeedForwardWeights
+from moe_lightning.model.moe import Work
+from moe_lightning.model.routing import Routing
+from moe_lightning.shards import local
+
+
+class _Exchange(torch.autograd.Function):
+    """An uneven all-to-all of rows. Their gradients go back the way they came."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, send: list[int], receive: list[int], group: Any) -> Tensor:
+        ctx.way_back = receive, send, group
+        received = rows.new_empty(sum(receive), rows.shape[1])
+        dist.all_to_all_single(received, rows.contiguous(), receive, send, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Exchange.apply(grad, *ctx.way_back), None, None, None
+
+
+class AllToAllDispatch:
+    """Stands in for `dispatch_locally`. Process r of `group` holds the r-th run of experts."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self.size = dist.get_world_size(group)
+
+    @torch.compiler.disable  # the number of rows that arrive changes with every batch
+    def __call__(self, x: Tensor, routing: Routing, networks: FeedForwardWeights) -> Work:
+        wanted, order = routing.experts.flatten().sort(stable=True)
+        outgoing = wanted.new_zeros(routing.num_experts).scatter_add_(0, wanted, torch.ones_like(wanted))
+        incoming = torch.empty_like(outgoing)  # [process, local expert], flattened
+        dist.all_to_all_single(incoming, outgoing, group=self.group)
+        send, receive = torch.stack([outgoing, incoming]).view(2, self.size, -1).sum(-1).tolist()
+
+        rows = x.index_select(0, order // routing.top_k)
+        if torch.is_autocast_enabled(x.device.type):  # the experts would cast them anyway
+            rows = rows.to(torch.get_autocast_dtype(x.device.type))
+        rows = _Exchange.apply(rows, send, receive, self.group)
+        local_ids = torch.arange(routing.num_experts, device=x.device) % (routing.num_experts // self.size)
+        experts = local_ids.repeat_interleave(incoming, output_size=sum(receive))[:, None]
+
+        def combine(computed: Tensor) -> Tensor:
+            returned = _Exchange.apply(computed.to(rows.dtype), receive, send, self.group)
+            by_token = returned.index_select(0, order.argsort()).unflatten(0, routing.experts.shape)
+            return (by_token * routing.weights[..., None]).sum(1).to(x.dtype)
+
+        held = FeedForwardWeights(*(local(field) for field in networks))  # type: ignore[arg-type]
+        return Work(rows, experts, routing.weights.new_ones(experts.shape), held, combine)

@@ -1,0 +1,74 @@
+"""What a training step needs of each device, worked out from shapes alone."""
+
+from moe_lightning.model.accounting import skeleton
+from moe_lightning.model.architecture import Architecture
+from moe_lightning.training.optim import OptimConfig, is_block_matrix
+
+STORED_BYTES = {"bf16-true": 2, "64-true": 8}
+COMPUTED_BYTES = {**STORED_BYTES, "bf16-mixed": 2, "16-mixed": 2}
+
+
+def activation_values(arch: Architecture, checkpointing: bool) -> int:
+    """Roughly the values that one token leaves behind for the backward pass."""
+    per_hidden = 3 if arch.activation == "swiglu" else 2
+    attention = 4 * arch.d_model + (3 * arch.n_heads + 3 * arch.kv_heads) * arch.d_head
+    blocks = [attention + per_hidden * arch.d_ff] * arch.n_layers
+    if (moe := arch.moe) is not None:
+        experts = per_hidden * arch.d_expert * (moe.top_k + moe.shared_experts)
+        for layer in arch.moe_layers:
+            blocks[layer] = attention + experts + moe.top_k * arch.d_model + 4 * moe.num_experts
+    return arch.n_layers * arch.d_model + max(blocks) if checkpointing else sum(blocks)
+
+
+def estimate(
+    arch: Architecture,
+    optim: OptimConfig,
+    *,
+    strategy: str,
+    processes: int,
+    expert_group: int | None,
+    precision: str,
+    batch_size: int,
+    accumulation: int,
+    checkpointing: bool,
+) -> dict[str, int]:
+    """Bytes for each device. Those exchanged are what it sends in one optimiser step, by ring collectives."""
+    stored, computed = STORED_BYTES.get(precision, 4), COMPUTED_BYTES.get(precision, 4)
+    tokens = batch_size * arch.context_length
+    sharded = strategy in ("fsdp2", "expert_parallel")
+    others = (processes - 1) / processes
+    held = moments = 0
+    exchanged = 0.0
+    gathered: dict[str, int] = {}  # by FSDP unit: each block, and the rest
+    for name, weight in skeleton(arch).named_parameters():
+        size = weight.numel()
+        muon = optim.name == "muon" and is_block_matrix(name)
+        if expert_group is not None and ".experts." in name:
+            share, copies = size // expert_group, processes // expert_group
+            exchanged += 2 * share * stored * (copies - 1) / copies
+        elif sharded:
+            share = -(-len(weight) // processes) * weight[0].numel()
+            unit = name.split(".")[1] if name.startswith("blocks.") else "rest"
+            gathered[unit] = gathered.get(unit, 0) + size
+            gathers = 1 if unit == "rest" else 2  # a block is gathered again for its backward pass
+            exchanged += ((gathers + 1) * accumulation + (muon and weight.ndim == 2)) * size * stored * others
+        else:
+            share = size
+            exchanged += 2 * size * stored * others
+        held += share
+        moments += share if muon else 2 * share
+    if expert_group is not None and arch.moe is not None:
+        trips = 6 if checkpointing else 4  # there and back, in each pass through the layer
+        rows = tokens * arch.moe.top_k * len(arch.moe_layers) * accumulation
+        exchanged += trips * rows * arch.d_model * computed * (expert_group - 1) / expert_group
+
+    rest = gathered.pop("rest", 0)
+    memory = {
+        "parameter_bytes": held * stored,
+        "gradient_bytes": held * stored,
+        "optimizer_bytes": moments * stored,
+        # Whole weights and gradients of the block at work, and the weights of the one being fetched.
+        "gathered_bytes": (2 * rest + 3 * max(gathered.values(), default=0)) * stored,
+        "activation_bytes": tokens * activation_values(arch, checkpointing) * computed,
+    }
+    return {**memory, "memory_bytes": sum(memory.values()), "exchanged_bytes_per_step": round(exchanged)}

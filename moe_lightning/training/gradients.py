@@ -1,0 +1,24 @@
+"""The gradient's norm, right for plain and sharded parameters alike."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from moe_lightning.parallel.collectives import sum_over_processes
+from moe_lightning.shards import is_first_copy, is_sharded, local
+
+
+def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:
+    """torch's own raises on DTensors from two meshes, which expert parallelism has."""
+    parts = [local(gradient) for gradient in gradients]
+    exact = torch.promote_types(parts[0].dtype, torch.float32)
+    squares = torch.stack(torch._foreach_norm(parts, dtype=exact)).square()
+    if not is_sharded(gradients[0]):
+        return squares.sum().sqrt()
+    mine = [square for square, gradient in zip(squares, gradients, strict=True) if is_first_copy(gradient)]
+    return sum_over_processes(torch.stack(mine).sum()).sqrt()
+
+
+def clip_to_norm(gradients: Sequence[Tensor], norm: Tensor, limit: float) -> None:
+    torch._foreach_mul_([local(gradient) for gradient in gradients], (limit / (norm + 1e-6)).clamp(max=1.0))

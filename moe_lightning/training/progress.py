@@ -1,0 +1,48 @@
+"""A progress bar in optimiser steps; plain lines where the output is not a terminal."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from moe_lightning.training.clock import Clock, at_step_boundary
+
+PLAIN_LINES = 10
+
+
+class StepProgress(Callback):
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        status = TextColumn("{task.description}", markup=False)
+        self.bar = Progress(
+            BarColumn(bar_width=None),
+            MofNCompleteColumn(),
+            status,
+            TimeRemainingColumn(elapsed_when_finished=True),
+            refresh_per_second=2,
+        )
+        self.task = self.bar.add_task("", total=trainer.max_steps, completed=trainer.global_step)
+        if self.bar.console.is_terminal:
+            self.bar.start()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not at_step_boundary(trainer, batch_idx) or module.report is None:
+            return
+        step, last = trainer.global_step, trainer.max_steps
+        speed = step * self.clock.tokens_per_step / self.clock.seconds
+        status = f"loss {module.report.scalars['train/loss']:.3f}  {speed:,.0f} tokens/s"
+        if self.bar.live.is_started:
+            validation = f"  val {module.validation['val_loss']:.3f}" if module.validation else ""
+            self.bar.update(self.task, completed=step, description=status + validation)
+        elif step in (1, last) or step % max(1, last // PLAIN_LINES) == 0:
+            print(f"step {step:>{len(str(last))}}/{last}  {status}", flush=True)
+
+    def on_train_end(self, *_: Any) -> None:
+        if hasattr(self, "bar") and self.bar.live.is_started:
+            self.bar.stop()
+
+    on_exception = on_train_end

@@ -1,0 +1,24 @@
+"""A short sample of what a model in training writes."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from moe_lightning.data.tokenizers import Tokenizer
+from moe_lightning.model.generation import generate
+
+PROMPT_TOKENS = 12
+
+
+def sample_text(module: Any, tokenizer: Tokenizer, prompt: list[int], new_tokens: int) -> str:
+    """`prompt` and its continuation. A sharded model needs every process to call this.
+
+    No end-of-text token stops it, so that all processes take the same number of steps.
+    """
+    with torch.compiler.set_stance("force_eager") if module.compiles else nullcontext():
+        (new,) = generate(
+            module.model, [prompt], new_tokens, temperature=0.8, seed=0, vocab_size=tokenizer.vocab_size
+        )
+    module.reshard()
+    return tokenizer.decode([token for token in prompt + new if token != tokenizer.eot_id])
