@@ -1,11 +1,14 @@
 """From our model to transformers'."""
 
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors import SafetensorError
 
 from moe_lightning.convert import folding
+from moe_lightning.convert.agreement import logit_difference
 from moe_lightning.convert.extra import import_transformers
 from moe_lightning.convert.families import (
     GLM4_MOE,
@@ -17,10 +20,15 @@ from moe_lightning.convert.families import (
     choose_family,
     limits_groups,
 )
-from moe_lightning.convert.names import links
-from moe_lightning.errors import SetupWarning
+from moe_lightning.convert.folders import new_folder, require_free
+from moe_lightning.convert.names import BIAS, links
+from moe_lightning.convert.tokenizers import export_tokenizer
+from moe_lightning.data.tokenizers import tokenizer_from_dict
+from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.transformer import CausalLM
+from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.loading import load_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -54,11 +62,33 @@ def to_transformers(model: CausalLM, *, merge_shared: bool = False) -> "PreTrain
     wanted = theirs.state_dict()
     weights = {name: tensor.new_zeros(()).expand_as(tensor) for name, tensor in wanted.items()}
     for ours, names in links(arch):
-        if ours in state and (family is GLM4_MOE or not ours.endswith(".selection_bias")):
+        if ours in state and (family is GLM4_MOE or not ours.endswith(BIAS)):
             parts = state[ours].split([len(wanted[name]) for name in names])
             weights.update(zip(names, parts, strict=True))
     theirs.load_state_dict(weights)
     return theirs.eval()
+
+
+def export_run(run: str | Path, folder: str | Path) -> tuple["PreTrainedModel", float]:
+    """Write a run as a new folder for `from_pretrained`. Returns the model, and its `logit_difference`."""
+    require_free(folder)
+    checkpoint = Checkpoint(run)
+    # Before loading, so that a router of the user's own is refused for what it is, and never imported.
+    biased = any(checkpoint.tensor(name).any() for name in checkpoint.shapes() if name.endswith(BIAS))
+    choose_family(checkpoint.arch, biased, merge_shared=True)
+
+    model, tokenizer = load_model(checkpoint), tokenizer_from_dict(checkpoint.tokenizer)
+    theirs = to_transformers(model, merge_shared=True)
+    theirs.config.eos_token_id = tokenizer.eot_id
+    theirs.generation_config.update(eos_token_id=tokenizer.eot_id, pad_token_id=tokenizer.eot_id)
+    difference = logit_difference(model, theirs)
+    with new_folder(folder) as staging:
+        try:
+            theirs.save_pretrained(staging)
+        except SafetensorError as error:
+            raise UserError(f"cannot write the weights to {folder} ({error}). Free some space") from error
+        export_tokenizer(tokenizer, model.arch.context_length).save_pretrained(staging)
+    return theirs, difference
 
 
 def _fold(arch: Architecture, family: Family, state: folding.State) -> Architecture:

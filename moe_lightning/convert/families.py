@@ -13,7 +13,7 @@ ATTENTION_BIASES = BIASES[:2]
 class Family(NamedTuple):
     model_type: str
     title: str
-    qk_norms: tuple[str | None, ...]
+    qk_norms: tuple[Literal["head", "full"] | None, ...]
     biases: tuple[str, ...]
     score: Literal["softmax", "sigmoid"] | None = None  # None: it has no experts
 

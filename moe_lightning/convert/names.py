@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from moe_lightning.model.architecture import Architecture
 
+BIAS = ".selection_bias"  # every router of ours has one; of theirs, only GLM-4-MoE's
+
 
 class Link(NamedTuple):
     """Our tensor is theirs, joined along the first dimension."""

@@ -1,0 +1,14 @@
+"""Turn a dense run into a Mixture of Experts that starts out computing the same function."""
+
+from moe_lightning.commands.import_ import print_new_run
+from moe_lightning.commands.parsing import verb_parser
+from moe_lightning.convert.upcycling import upcycle, upcycle_run
+
+
+def main(argv: list[str]) -> None:
+    parser = verb_parser("upcycle", __doc__)
+    parser.add_argument("run", metavar="RUN", help="A dense run, trained or imported, or its checkpoint.")
+    parser.add_argument("new", metavar="NEW", help="The run folder to write: new, or empty.")
+    options = parser.add_function_arguments(upcycle, skip={"dense"}, as_group=False)
+    args = parser.parse_args(argv)
+    print_new_run(args.new, *upcycle_run(args.run, args.new, **{name: args[name] for name in options}))

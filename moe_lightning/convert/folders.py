@@ -1,0 +1,75 @@
+"""The folders that a conversion writes: always new, and whole or absent."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from moe_lightning.errors import UserError
+from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.transformer import CausalLM
+from moe_lightning.runs.checkpoint import checkpoint_contents, write_file
+from moe_lightning.runs.folder import RunFolder
+
+LAPTOP_CONTEXT = 256
+
+
+def require_free(folder: str | Path) -> Path:
+    path = Path(os.path.realpath(Path(folder).expanduser()))
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{folder} already exists and is not an empty folder. Choose a new name")
+    return path
+
+
+@contextmanager
+def new_folder(folder: str | Path) -> Iterator[Path]:
+    """A hidden folder to write into, whose contents appear as `folder` if the block succeeds."""
+    path = require_free(folder)
+    # An empty folder that exists is kept: it may be a mount point, or a shell's working folder.
+    kept = path.exists()
+    staging = (path if kept else path.parent) / f".partial-{uuid.uuid4().hex[:8]}"
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        if kept:
+            for entry in list(staging.iterdir()):
+                entry.rename(path / entry.name)
+        else:
+            staging.rename(path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_run(run: str | Path, model: CausalLM, tokenizer: dict[str, Any], config: dict[str, Any]) -> None:
+    """A run that has taken no step, whose config.yaml starts a new run from it."""
+    init_from = str(require_free(run))
+    with new_folder(run) as staging:
+        folder = RunFolder(staging)
+        folder.checkpoints.mkdir()
+        write_file(folder.last, checkpoint_contents(model.arch, tokenizer, model.state_dict()))
+        folder.write_config({"init_from": init_from, **config})
+
+
+def starting_config(arch: Architecture, load_weight: float = 0.0) -> dict[str, Any]:
+    """Settings for `fit` that are gentle on a pretrained model, and on a laptop.
+
+    An MoE is balanced by a Switch loss of `load_weight`, and if its scores are sigmoids by the sign bias.
+    """
+    balancers: dict[str, Any] = {"load": None, "bias": None}
+    if load_weight:
+        balancers["load"] = {"class_path": "SwitchLoss", "init_args": {"weight": load_weight}}
+    if arch.moe is not None and arch.moe.router.score == "sigmoid":
+        balancers["bias"] = {"class_path": "SignBias"}
+    return {
+        "model": {
+            "arch": replace(arch, context_length=min(arch.context_length, LAPTOP_CONTEXT)).to_dict(),
+            "balancers": balancers,
+            "optim": {"name": "adamw", "lr": 5e-5, "weight_decay": 0.0},
+        },
+        "data": {"batch_size": 2, "val_tokens": 4096},
+        "trainer": {"max_steps": 200, "gradient_clip_val": 1.0},
+    }

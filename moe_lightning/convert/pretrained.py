@@ -1,0 +1,108 @@
+"""The files of a transformers model, in a folder or on the Hub. Only JSON and safetensors are read."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from huggingface_hub import errors, hf_hub_download
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from moe_lightning.convert.configs import family_named
+from moe_lightning.convert.extra import import_transformers
+from moe_lightning.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+WEIGHTS = "model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+CHECK_WHOLE = "Check that it is a whole causal language model, with its own config.json"
+
+
+class Pretrained:
+    """From the Hub, a file is downloaded when it is first needed: a refused config costs no weights."""
+
+    def __init__(self, source: str | Path) -> None:
+        self.name = str(source)
+        self.folder = Path(source).expanduser()
+        if self.folder.is_file():
+            raise UserError(f"{source} is a file. Name the folder that holds config.json and the weights")
+
+    def find(self, name: str) -> Path | None:
+        if self.folder.is_dir():
+            return self.folder / name if (self.folder / name).is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, name))
+        except Exception as error:  # the Hub's client and its HTTP library each have their own types
+            # Offline, a file that is not in the cache may just be one that the model does not have.
+            if isinstance(error, errors.EntryNotFoundError) and name != "config.json":
+                return None
+            raise UserError(
+                f"{self.name} is not a folder, and the Hub gave no {name} for it ({type(error).__name__}). "
+                "Check the name, the network, and for a gated model `hf auth login`"
+            ) from error
+
+    def config(self) -> "PreTrainedConfig":
+        transformers = import_transformers()
+        stored = self._read_json("config.json")
+        family = family_named(stored.get("model_type"))
+        try:
+            return transformers.CONFIG_MAPPING[family.model_type].from_dict(stored)
+        except Exception as error:  # its validators raise types from several libraries
+            reason = " ".join(str(error).split())
+            raise UserError(f"config.json in {self.name} is not valid: {reason}. Mend it") from error
+
+    def model(self, config: "PreTrainedConfig") -> "PreTrainedModel":
+        """The model in float32. It gets tensors, not a path, from which it would load adapters too."""
+        model_class = import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        try:
+            model, report = model_class.from_pretrained(
+                None,
+                config=config,
+                state_dict=self._tensors(),
+                dtype=torch.float32,
+                # A config may name a kernel on the Hub for either, and that is code.
+                attn_implementation="eager",
+                experts_implementation="eager",
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        except RuntimeError as error:  # experts that do not stack, or no memory
+            reason = str(error).partition(". ")[0]
+            raise UserError(f"transformers cannot load {self.name}: {reason}. {CHECK_WHOLE}") from error
+        faults = {
+            "lacks": report["missing_keys"],
+            "has the wrong shape for": [name for name, *_ in report["mismatched_keys"]],
+            "has no place in its config for": report["unexpected_keys"],
+        }
+        for fault, names in faults.items():
+            if names:
+                more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+                raise UserError(f"{self.name} {fault} the weight {min(names)}{more}. {CHECK_WHOLE}")
+        return model
+
+    def _tensors(self) -> dict[str, Tensor]:
+        files = [WEIGHTS]
+        if self.find(WEIGHTS) is None and self.find(INDEX) is not None:
+            files = sorted(set(self._read_json(INDEX).get("weight_map", {}).values()))
+        tensors = {}
+        for name in files:
+            if (path := self.find(name)) is None:
+                cure = "Other formats are not read: write it with save_pretrained"
+                raise UserError(f"{self.name} has no {name}. {cure if name == WEIGHTS else 'Copy it again'}")
+            try:
+                tensors.update(load_file(path))
+            except SafetensorError as error:
+                raise UserError(f"{path} is damaged or not safetensors ({error}). Copy it again") from error
+        return tensors
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        if (path := self.find(name)) is None:
+            raise UserError(f"{self.name} has no {name}. Name a folder that save_pretrained wrote")
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path} is not a JSON object ({error}). Mend it, or copy it again") from error

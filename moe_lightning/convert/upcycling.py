@@ -1,0 +1,129 @@
+"""From a dense model to an MoE whose experts start as copies of it (Komatsuzaki et al. 2023)."""
+
+import math
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import yaml
+from torch import Tensor
+
+from moe_lightning.convert.agreement import logit_difference
+from moe_lightning.convert.folders import require_free, starting_config, write_run
+from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.model.accounting import skeleton
+from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConfig, require
+from moe_lightning.model.routers import Router
+from moe_lightning.model.transformer import CausalLM
+from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.folder import CONFIG_HEADER, RunFolder
+from moe_lightning.runs.loading import load_model
+from moe_lightning.seeding import seeded
+
+LOAD_WEIGHT = 0.01
+INHERITED_TRAINER_KEYS = ("max_steps", "accumulate_grad_batches", "gradient_clip_val")
+
+
+def upcycle(
+    dense: CausalLM,
+    num_experts: int = 8,
+    top_k: int = 2,
+    dense_layers: int = 0,
+    every: int = 1,
+    score: Literal["softmax", "sigmoid"] = "softmax",
+    noise: float = 0.0,
+    reinit: float = 0.0,
+    seed: int = 0,
+) -> CausalLM:
+    """An MoE that computes what `dense` does, unless `noise` or `reinit` makes its experts differ.
+
+    Args:
+        dense: The model to copy.
+        num_experts: Copies of each feed-forward.
+        top_k: Experts that a token visits.
+        dense_layers: This many leading layers stay dense.
+        every: After those, every n-th layer is an MoE layer.
+        score: What turns the router's logits into scores.
+        noise: Add Gaussian noise of this many standard deviations of each matrix to its copies.
+        reinit: Draw this fraction of each expert's hidden units anew (Nakamura et al. 2025).
+        seed: Decides the routers, the noise and the new units.
+    """
+    require_dense(dense.arch)
+    require(0 <= noise < math.inf, f"noise must be 0 or more, not {noise}")
+    require(0 <= reinit <= 1, f"reinit must be from 0 to 1, not {reinit}")
+    # Full-width copies, under weights that sum to 1, are the dense network whichever of them are chosen.
+    router = RouterConfig(score=score, renormalize=True)
+    moe = MoEConfig(num_experts, top_k, 0, dense.arch.d_ff, dense_layers, every, router=router)
+    arch = replace(dense.arch, moe=moe)
+    if top_k == 1:
+        warnings.warn(
+            "with top_k=1 a token's one weight is always 1, so only balancers will move the router",
+            SetupWarning,
+            stacklevel=2,
+        )
+
+    state = {name: tensor.to("cpu", torch.float32, copy=True) for name, tensor in dense.state_dict().items()}
+    for layer in arch.moe_layers:
+        ffn = f"blocks.{layer}.ffn."
+        names = [name for name in state if name.startswith(ffn)]
+        experts = {name.removeprefix(ffn): torch.stack([state.pop(name)] * num_experts) for name in names}
+        with seeded(seed, "upcycle", layer):
+            state.update(Router(arch, layer).state_dict(prefix=f"{ffn}router."))
+            if noise or reinit:
+                for w_in, w_out in zip(experts["w_in"], experts["w_out"], strict=True):
+                    _break_symmetry([*w_in.split(dense.arch.d_ff), w_out.T], noise, reinit)
+        state.update({f"{ffn}experts.{name}": tensor for name, tensor in experts.items()})
+    model = skeleton(arch)
+    model.load_state_dict(state, assign=True)
+    return model.eval()
+
+
+def require_dense(arch: Architecture) -> None:
+    require(arch.moe is None, "this model already has experts. Upcycle a dense one (model.arch.moe=null)")
+
+
+def _break_symmetry(matrices: list[Tensor], noise: float, reinit: float) -> None:
+    """Change one expert in place. Each matrix is [hidden, d_model]: a row for each hidden unit."""
+    hidden = len(matrices[0])
+    units = torch.randperm(hidden)[: round(reinit * hidden)]
+    for matrix in matrices:
+        if len(units):
+            old = matrix[units]
+            matrix[units] = old.mean() + old.std() * torch.randn(old.shape)
+        if noise:
+            matrix += noise * matrix.std() * torch.randn(matrix.shape)
+
+
+def upcycle_run(run: str | Path, new: str | Path, **options: Any) -> tuple[CausalLM, float]:
+    """Write `upcycle(run's model, **options)` as a new run. Returns it, and its `logit_difference`."""
+    require_free(new)
+    checkpoint = Checkpoint(run)
+    require_dense(checkpoint.arch)
+    dense = load_model(checkpoint)
+    model = upcycle(dense, **options)
+    difference = logit_difference(model, dense)
+
+    assert model.arch.moe is not None
+    config = starting_config(model.arch, LOAD_WEIGHT if model.arch.moe.router.score == "softmax" else 0)
+    _inherit(config, RunFolder(checkpoint.path.absolute().parent.parent))
+    write_run(new, model, checkpoint.tokenizer, config)
+    return model, difference
+
+
+def _inherit(config: dict[str, Any], parent: RunFolder) -> None:
+    """Train on as the dense run did, if its checkpoint still lies in its folder."""
+    text = parent.config.read_bytes() if parent.config.is_file() else b""
+    if not text.startswith(CONFIG_HEADER.encode()):
+        return
+    try:
+        before = yaml.safe_load(text)
+        data, optim, trainer = before["data"], before["model"]["optim"], before["trainer"]
+        context_length = before["model"]["arch"]["context_length"]
+        trainer = {key: trainer[key] for key in INHERITED_TRAINER_KEYS if key in trainer}
+    except (yaml.YAMLError, KeyError, TypeError) as error:
+        raise UserError(f"{parent.config} is damaged or incomplete. Mend it, or move it away") from error
+    config.update(data=data, trainer=trainer)
+    config["model"]["optim"] = optim
+    config["model"]["arch"]["context_length"] = context_length
