@@ -1,40 +1,43 @@
-"""Activations that work out their slopes on the way forward, so that the way back is one multiplication."""
+"""The activation between a feed-forward network's two products."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from moe_lightning.kernels.precision import trains_on_cpu
 
 
 def activate(h: Tensor, activation: str) -> Tensor:
-    """The plain version."""
     if activation == "swiglu":
         gate, up = h.chunk(2, dim=-1)
         return F.silu(gate) * up
     return getattr(F, activation)(h)
 
 
-def activate_with_slopes(h: Tensor, activation: str, out: Tensor) -> None:
-    """Write the activation of `h` to `out`, and overwrite `h` with what `through_slopes` needs."""
-    if activation == "swiglu":
-        gate, up = h.chunk(2, dim=-1)
+class SwiGLU(torch.autograd.Function):
+    """Leaves its two slopes in place of its input, so that the way back needs no second exponential."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor) -> Tensor:
+        gate, up = h.detach().chunk(2, dim=-1)
         sigmoid = gate.sigmoid()
-        torch.mul(gate.mul_(sigmoid), up, out=out)  # silu(gate) is the slope in `up`
+        out = gate.mul_(sigmoid) * up  # silu(gate) is the slope in `up`
         torch.lerp(out, up, sigmoid, out=up)  # up * silu'(gate) is the slope in `gate`
-    elif activation == "relu":
-        torch.clamp(h, min=0, out=out)
-        torch.sign(out, out=h)
-    else:
-        out.copy_(activate(h, activation))
-        backward = getattr(torch.ops.aten, f"{activation}_backward")
-        backward(h.new_ones(()).expand_as(h), h, grad_input=h)
+        ctx.save_for_backward(up, gate)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        d_h = grad.new_empty(*grad.shape[:-1], 2 * grad.shape[-1])
+        for slope, half in zip(ctx.saved_tensors, d_h.chunk(2, dim=-1), strict=True):
+            torch.mul(grad, slope, out=half)
+        return d_h
 
 
-def through_slopes(grad: Tensor, slopes: Tensor) -> Tensor:
-    """The gradient of an activation's input, from that of its output, which may be overwritten."""
-    if slopes.shape == grad.shape:
-        return grad.mul_(slopes)
-    result = torch.empty_like(slopes)
-    (in_up, in_gate), (gate, up) = slopes.chunk(2, dim=-1), result.chunk(2, dim=-1)
-    torch.mul(grad, in_gate, out=gate)
-    torch.mul(grad, in_up, out=up)
-    return result
+def activate_in_place(h: Tensor, activation: str) -> Tensor:
+    """`activate`, for an `h` that nothing else reads: it may be overwritten."""
+    return SwiGLU.apply(h) if activation == "swiglu" and trains_on_cpu(h) else activate(h, activation)

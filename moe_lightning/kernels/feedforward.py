@@ -1,12 +1,13 @@
 """One feed-forward network."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_lightning.kernels.activations import activate
+from moe_lightning.kernels.activations import activate_in_place
 
 
 class FeedForwardWeights(NamedTuple):
@@ -21,11 +22,20 @@ class FeedForwardWeights(NamedTuple):
     output_dropout: float = 0.0
 
     def to(self, dtype: torch.dtype) -> "FeedForwardWeights":
+        if self.w_in.dtype == dtype:
+            return self
         b_in, b_out = (b if b is None else b.to(dtype) for b in (self.b_in, self.b_out))
         return FeedForwardWeights(self.w_in.to(dtype), self.w_out.to(dtype), b_in, b_out, *self[4:])
 
 
-def feed_forward(x: Tensor, network: FeedForwardWeights) -> Tensor:
-    h = activate(F.linear(x, network.w_in, network.b_in), network.activation)
-    y = F.linear(F.dropout(h, network.hidden_dropout), network.w_out, network.b_out)
-    return F.dropout(y, network.output_dropout)
+def feed_forward(
+    x: Tensor,
+    network: FeedForwardWeights,
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear,
+    activate: Callable[[Tensor, str], Tensor] = activate_in_place,
+) -> Tensor:
+    h = activate(linear(x, network.w_in, network.b_in), network.activation)
+    if network.hidden_dropout:
+        h = F.dropout(h, network.hidden_dropout)
+    y = linear(h, network.w_out, network.b_out)
+    return F.dropout(y, network.output_dropout) if network.output_dropout else y

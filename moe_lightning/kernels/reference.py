@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moe_lightning.kernels.activations import activate
 from moe_lightning.kernels.feedforward import FeedForwardWeights, feed_forward
 
 
@@ -17,5 +18,6 @@ def reference_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: Fee
             b_in=None if networks.b_in is None else networks.b_in[e],
             b_out=None if networks.b_out is None else networks.b_out[e],
         )
-        y = y.index_add(0, token, (feed_forward(x[token], network) * weights[token, slot, None]).to(y.dtype))
+        computed = feed_forward(x[token], network, activate=activate)
+        y = y.index_add(0, token, (computed * weights[token, slot, None]).to(y.dtype))
     return y

@@ -1,28 +1,91 @@
-"""Puts each expert's rows side by side."""
+"""Takes tokens to rows that are sorted by expert, and back.
 
-from typing import NamedTuple
+Each way, and each way's gradient, is a gather. With no atomic sums, every run gives the same bits.
+"""
 
+from typing import Any, NamedTuple
+
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 
 class Sorting(NamedTuple):
-    """Assignments in order of expert. Assignment t * top_k + k is token t's k-th choice."""
+    """Assignment t * top_k + k is token t's k-th choice. Each has one row."""
 
-    order: Tensor  # [rows], the assignment that each row holds
-    inverse: Tensor  # [tokens, top_k], the row that holds each assignment
+    assignments: Tensor  # [rows], the assignment in each row
+    tokens: Tensor  # [rows], its token
+    rows: Tensor  # [tokens, top_k], each assignment's row
     ends: Tensor  # [experts], int32, where each expert's rows end
 
 
 def sort_by_expert(experts: Tensor, num_experts: int) -> Sorting:
     """Reads nothing back from a GPU."""
-    keys = experts.flatten().to(torch.int16 if num_experts < 2**15 else torch.int32)
-    if keys.is_cpu and not torch.compiler.is_compiling():
+    if experts.is_cpu and not torch.compiler.is_compiling():
         # numpy sorts short integers by radix, several times as fast as torch does.
-        order = torch.from_numpy(keys.numpy().argsort(kind="stable"))
-    else:
-        order = keys.argsort(stable=True)
-    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-    names = torch.arange(num_experts, device=order.device, dtype=keys.dtype)
-    ends = torch.searchsorted(keys.index_select(0, order), names, right=True, out_int32=True)
-    return Sorting(order, inverse.view_as(experts), ends)
+        chosen = experts.numpy().astype(np.min_scalar_type(num_experts)).ravel()
+        by_expert = chosen.argsort(kind="stable")
+        places = np.empty_like(by_expert)
+        places[by_expert] = np.arange(len(chosen))
+        totals = np.bincount(chosen, minlength=num_experts).cumsum(dtype=np.int32)
+        arrays = by_expert, by_expert // experts.shape[1], places.reshape(experts.shape), totals
+        return Sorting(*map(torch.from_numpy, arrays))
+    ranked, order = experts.flatten().int().sort(stable=True)
+    rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    names = torch.arange(num_experts, device=order.device, dtype=torch.int32)
+    ends = torch.searchsorted(ranked, names, right=True, out_int32=True)
+    return Sorting(order, order // experts.shape[1], rows.view(experts.shape), ends)
+
+
+def sum_rows(y: Tensor, rows: Tensor, weights: Tensor | None = None) -> Tensor:
+    """out[t] = sum over k of weights[t, k] * y[rows[t, k]]"""
+    if torch.compiler.is_compiling():
+        return (y[rows] if weights is None else y[rows] * weights[..., None]).sum(1).to(y.dtype)
+    # The same in one pass. Detached, it keeps nothing for a backward pass of its own.
+    weights = None if weights is None else weights.detach().to(y.dtype)
+    return F.embedding_bag(rows, y.detach(), mode="sum", per_sample_weights=weights)
+
+
+def dot_rows(y: Tensor, rows: Tensor, grad: Tensor) -> Tensor:
+    """out[t, k] = the dot product of y[rows[t, k]] and grad[t]"""
+    if torch.compiler.is_compiling() or not y.is_cpu or not len(y):
+        return (y[rows] * grad[:, None]).sum(-1, dtype=torch.promote_types(y.dtype, torch.float32))
+    tokens, top_k = torch.arange(len(rows)), rows.shape[1]
+    return torch.ops.aten._embedding_bag_per_sample_weights_backward(
+        grad, y, rows.flatten(), tokens * top_k, torch.stack([tokens] * top_k, dim=1).flatten(), 0
+    ).view(rows.shape)
+
+
+class Dispatch(torch.autograd.Function):
+    """[tokens, d_model] -> [rows, d_model]"""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return x.index_select(0, tokens)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return sum_rows(grad, *ctx.saved_tensors), None, None
+
+
+class Combine(torch.autograd.Function):
+    """[rows, d_model] -> [tokens, d_model], weighted."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, y: Tensor, weights: Tensor, assignments: Tensor, tokens: Tensor, rows: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(y, weights, assignments, tokens, rows)
+        return sum_rows(y, rows, weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        y, weights, assignments, tokens, rows = ctx.saved_tensors
+        grad = grad.contiguous()
+        d_y = sum_rows(grad, tokens[:, None], weights.flatten().index_select(0, assignments)[:, None])
+        return d_y, dot_rows(y, rows, grad).to(weights.dtype), None, None, None

@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_lightning.kernels.precision import trains_on_cpu
 from moe_lightning.kernels.rotary import Rotation, rotate
+from moe_lightning.kernels.short_attention import MAX_TIME, QKNorm, short_attention
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.initialization import linear
 from moe_lightning.model.norms import RMSNorm
@@ -64,6 +66,21 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
     ) -> Tensor:
+        plain_causal = visible is None and cache is None and not (self.training and self.dropout)
+        if plain_causal and x.shape[1] <= MAX_TIME and trains_on_cpu(x):
+            heads = [width // self.d_head for width in self.widths]
+            norm = (
+                QKNorm(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps) if self.qk_norm else QKNorm()
+            )
+            attended = short_attention(x, self.qkv.weight, self.qkv.bias, heads, norm, rotation, self.scale)
+        else:
+            attended = self.attend(x, rotation, visible, cache)
+        return self.output(attended)
+
+    def attend(
+        self, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
+    ) -> Tensor:
+        """[batch, time, d_model] -> [batch, time, heads * d_head]"""
         q, k, v = self.qkv(x).split(self.widths, dim=-1)
         if self.qk_norm == "full":
             q, k = self.q_norm(q), self.k_norm(k)
@@ -85,4 +102,4 @@ class Attention(nn.Module):
             scale=self.scale,
             enable_gqa=self.widths[0] != self.widths[1],
         )
-        return self.output(attended.transpose(1, 2).flatten(2))
+        return attended.transpose(1, 2).flatten(2)

@@ -1,7 +1,7 @@
 """Muon (Jordan et al. 2024) for matrices and stacks of them, with AdamW for all else."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,18 +11,83 @@ from moe_lightning.shards import local, local_rows, whole
 
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
+# A Gram matrix squares the condition number. Over all five steps float32 would lose 4 digits, so it is
+# formed anew after the second.
+GRAM_STEPS = (2, 3)
+SMALLEST_NORM = 1e-7
+GRAM_ELEMENTS_PER_THREAD = 2**17  # batches of this size share their calls, and still stay near the cache
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Push the singular values of each matrix of [n, out, in] towards 1."""
     a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     tall = matrices.shape[-2] > matrices.shape[-1]
-    x = (matrices.mT if tall else matrices).to(torch.bfloat16 if matrices.is_cuda else torch.float32)
-    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=SMALLEST_NORM)
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+def gram_steps(gram: Tensor, steps: int, normalize: bool) -> Tensor:
+    """From `x @ x.mT`, the square `q` for which `q @ x` is x after that many steps of `orthogonalize`.
+
+    Each step multiplies x by a polynomial of its Gram matrix, so the steps can run on that matrix alone
+    without touching the long side of x.
+    """
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    if normalize:
+        squared_norm = gram.diagonal(dim1=1, dim2=2).sum(-1).clamp_(min=SMALLEST_NORM**2)[:, None, None]
+        gram = gram / squared_norm
+    for step in range(steps):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        if step == 0:
+            q = factor
+        else:
+            q = torch.bmm(factor, q)
+        if step < steps - 1:
+            gram = torch.bmm(torch.bmm(factor, gram), factor)
+    return q.mul_(squared_norm.rsqrt_()) if normalize else q
+
+
+class Update(NamedTuple):
+    """weights = decay * weights - rate * orthogonalize(direction)[:, rows]"""
+
+    weights: Tensor  # [n, rows of this process, in]
+    direction: Tensor  # [n, out, in]
+    rows: slice
+    decay: float
+    rate: float
+
+    @property
+    def tall(self) -> bool:
+        return self.direction.shape[1] > self.direction.shape[2]
+
+    @property
+    def gram_is_cheaper(self) -> bool:
+        short, long = sorted(self.direction.shape[1:])
+        return self.weights.is_cpu and self.weights.dtype.itemsize >= 4 and 2 * long > 3 * short
+
+    def apply_directly(self) -> None:
+        dtype = torch.promote_types(self.direction.dtype, torch.float32)
+        step = orthogonalize(self.direction.to(torch.bfloat16 if self.direction.is_cuda else dtype))
+        self.weights.mul_(self.decay).add_(step[:, self.rows], alpha=-self.rate)
+
+
+def apply_through_grams(updates: list[Update]) -> None:
+    """Their short sides are equal, so all go through the iteration as one batch."""
+    directions = [u.direction for u in updates]
+    for last, steps in zip((False, True), GRAM_STEPS, strict=True):
+        wide = [x.mT if u.tall else x for u, x in zip(updates, directions, strict=True)]
+        factors = gram_steps(torch.cat([torch.bmm(x, x.mT) for x in wide]), steps, normalize=not last)
+        for i, (u, q) in enumerate(zip(updates, factors.split([len(x) for x in wide]), strict=True)):
+            left, right = (directions[i], q) if u.tall else (q, directions[i])
+            if last:
+                u.weights.baddbmm_(left[:, u.rows], right, beta=u.decay, alpha=-u.rate)
+            else:
+                directions[i] = torch.bmm(left, right)
 
 
 class Muon(torch.optim.Optimizer):
@@ -68,15 +133,28 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _muon(self, group: dict[str, Any], parameters: list[Any]) -> None:
+    def _muon(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
+        waiting: dict[int, list[Update]] = {}
         for p in parameters:
-            if not self.state[p]:
-                self.state[p]["momentum"] = torch.zeros_like(p)
-            momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - group["momentum"])
-            update = p.grad.lerp(momentum, group["momentum"])
-            if p.ndim == 3:  # a shard of a stack is whole experts
-                update = orthogonalize(local(update))
-            else:
-                update = orthogonalize(whole(update)[None])[0, local_rows(p)]
-            scale = max(1, p.shape[-2] / p.shape[-1]) ** 0.5
-            local(p).mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * scale)
+            update = self._update(group, p)
+            if not update.gram_is_cheaper:
+                update.apply_directly()
+                continue
+            side = min(p.shape[-2:])
+            waiting.setdefault(side, []).append(update)
+            elements = sum(len(u.direction) for u in waiting[side]) * side**2
+            if elements >= GRAM_ELEMENTS_PER_THREAD * torch.get_num_threads():
+                apply_through_grams(waiting.pop(side))
+        for updates in waiting.values():
+            apply_through_grams(updates)
+
+    def _update(self, group: dict[str, Any], p: Any) -> Update:
+        if not self.state[p]:
+            self.state[p]["momentum"] = torch.zeros_like(p)
+        momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - group["momentum"])
+        direction = p.grad.lerp(momentum, group["momentum"])  # Nesterov
+        decay = 1 - group["lr"] * group["weight_decay"]
+        rate = group["lr"] * max(1, p.shape[-2] / p.shape[-1]) ** 0.5
+        if p.ndim == 3:  # a shard of a stack is whole experts
+            return Update(local(p), local(direction), slice(None), decay, rate)
+        return Update(local(p)[None], whole(direction)[None], local_rows(p), decay, rate)

@@ -1,0 +1,79 @@
+"""Experts as two grouped products over rows sorted by expert: the `sorted` and `grouped_mm` paths."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from moe_lightning.kernels.feedforward import FeedForwardWeights, feed_forward
+from moe_lightning.kernels.opaque import opaque
+from moe_lightning.kernels.sorting import Combine, Dispatch, sort_by_expert
+
+
+def suits_grouped_mm(w_out: Tensor, dtype: torch.dtype) -> bool:
+    """torch's grouped product has no float64, and wants rows of a multiple of 16 bytes."""
+    return dtype != torch.float64 and all(size * dtype.itemsize % 16 == 0 for size in w_out.shape[1:])
+
+
+def empty_product(a: Tensor, b: Tensor, ends: Tensor, native: bool) -> Tensor:
+    stack = (len(ends),) if b.ndim == 2 else ()
+    return a.new_empty(*stack, a.shape[0], b.shape[-1])
+
+
+@opaque(empty_product)
+def grouped_product(a: Tensor, b: Tensor, ends: Tensor, native: bool) -> Tensor:
+    """[rows, m] x [experts, m, n] -> [rows, n], or [m, rows] x [rows, n] -> [experts, m, n]."""
+    if native and a.numel():
+        return F.grouped_mm(a, b, offs=ends)
+    out = empty_product(a, b, ends, native)
+    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        if b.ndim == 2:
+            torch.mm(a[:, start:end], b[start:end], out=out[expert])
+        elif start < end:
+            torch.mm(a[start:end], b[expert], out=out[start:end])
+    return out
+
+
+class GroupedLinear(torch.autograd.Function):
+    """Left to autograd, each expert's slice of the stack would get a gradient as large as the stack."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrices: Tensor, ends: Tensor, native: bool) -> Tensor:
+        ctx.save_for_backward(x, matrices, ends)
+        ctx.native = native
+        return grouped_product(x, matrices.mT, ends, native)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, matrices, ends = ctx.saved_tensors
+        grad = grad.contiguous()
+        d_matrices = grouped_product(grad.T, x, ends, ctx.native) if ctx.needs_input_grad[1] else None
+        return grouped_product(grad, matrices, ends, ctx.native), d_matrices, None, None
+
+
+def grouped_experts(
+    x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights, native: bool
+) -> Tensor:
+    """With `native` the products are torch's `grouped_mm`; without, one `mm` for each expert."""
+    assignments, tokens, rows, ends = sort_by_expert(experts, len(networks.w_in))
+
+    def linear(inputs: Tensor, matrices: Tensor, biases: Tensor | None) -> Tensor:
+        y = GroupedLinear.apply(inputs, matrices.contiguous(), ends, native)
+        return y if biases is None else y + F.embedding(experts.flatten()[assignments], biases)
+
+    computed = feed_forward(Dispatch.apply(x, tokens, rows), networks, linear)
+    return Combine.apply(computed, weights, assignments, tokens, rows)
+
+
+def sorted_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights) -> Tensor:
+    """For any device, dtype and width. On a CPU `grouped_mm` is the same loop, without Python in it."""
+    native = x.is_cpu and suits_grouped_mm(networks.w_out, x.dtype)
+    return grouped_experts(x, experts, weights, networks, native)
+
+
+def grouped_mm_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights) -> Tensor:
+    return grouped_experts(x, experts, weights, networks, native=True)
