@@ -20,7 +20,9 @@ from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.training.clock import Clock
 from moe_lightning.training.dashboard import Dashboard, RunLogger
+from moe_lightning.training.diagnosis import Diagnosis
 from moe_lightning.training.keeper import Interrupted, Keeper
+from moe_lightning.training.probe import Probe
 from moe_lightning.training.progress import StepProgress
 from moe_lightning.training.resuming import check_changes
 from moe_lightning.training.strategies import (
@@ -123,6 +125,8 @@ def fit(settings: Settings, trainer: Any, run_dir: str | None, cleanup: ExitStac
         clock,
         *trainer.callbacks,
         dashboard,
+        Probe(folder.path, dashboard),
+        *([Diagnosis(dashboard)] * dashboard.monitor.diagnose),
         *([StepProgress(clock)] * shows_progress),
         keeper,
     ]

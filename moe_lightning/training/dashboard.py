@@ -1,7 +1,7 @@
 """What a run writes to TensorBoard. The x axis is the optimiser step everywhere."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,13 @@ from torch import Tensor
 
 from moe_lightning.model.architecture import require
 from moe_lightning.training.clock import Clock
+from moe_lightning.training.pictures import usage_heat_map
 from moe_lightning.training.sampling import PROMPT_TOKENS, sample_text
 from moe_lightning.training.strategies import Sharded
 
-LAYER_SCALARS = ("router_entropy", "max_violation", "dead_experts", "dropped_tokens")
+LAYER_SCALARS = ("router_entropy", "max_violation", "dead_experts", "dropped_tokens", "largest_logit")
+# TensorBoard opens on the tags that sort first, so these are numbered, in a group that comes before `aux`.
+GLANCE = ("train_loss", "val_loss", "max_violation", "dead_experts", "churn", "diagnoses")
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,19 @@ class MonitorConfig:
 
     Args:
         sample_tokens: The length of the text sample. 0: none.
-        pictures: Draw the heat map of expert usage.
+        pictures: Draw the heat map of expert usage, and the probe's pictures.
+        probe_tokens: Validation tokens whose routes are followed through training. 0: no probe.
+        diagnose: Warn when routing is sick.
     """
 
     sample_tokens: int = 112
     pictures: bool = True
+    probe_tokens: int = 4096
+    diagnose: bool = True
 
     def __post_init__(self) -> None:
         require(self.sample_tokens >= 0, "monitor.sample_tokens must be 0 or more")
+        require(self.probe_tokens >= 0, "monitor.probe_tokens must be 0 or more")
 
 
 class RunLogger(TensorBoardLogger):
@@ -63,6 +71,10 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value if isinstance(value, bool | int | float) else str(value)
 
 
+def by_layer(name: str, layers: Sequence[int], values: Sequence[float]) -> dict[str, float]:
+    return {f"{name}/layer_{layer}": value for layer, value in zip(layers, values, strict=True)}
+
+
 def write_usage_histogram(writer: Any, tag: str, counts: Tensor, step: int) -> None:
     """One bucket for each expert, centred on its index."""
     index = torch.arange(len(counts), dtype=counts.dtype)
@@ -77,6 +89,33 @@ def write_usage_histogram(writer: Any, tag: str, counts: Tensor, step: int) -> N
         bucket_counts=counts.tolist(),
         global_step=step,
     )
+
+
+def layout(routed: bool) -> dict[str, dict[str, list[Any]]]:
+    """The Custom Scalars tab: each chart draws every tag that its pattern matches."""
+    learning = {
+        "Loss": "(train|val)/loss$",
+        "Validation bits per byte": "val/bits_per_byte",
+        "Gradient norm": "optim/grad_norm",
+    }
+    routing = {
+        "Maximum violation (0 is even)": "max_violation/",
+        "Dead experts": "dead_experts/",
+        "Churn since the last probe": "churn/",
+        "Router entropy": "router_entropy/",
+        "Largest router logit": "largest_logit/",
+        "Router gradient norm": "router_grad_norm/",
+        "Share of assignments dropped": "dropped_tokens/",
+        "Similarity between experts": "expert_similarity/",
+        "Weighted auxiliary terms": "aux/.*_weighted$",
+    }
+    pace = {"Tokens per second": "perf/tokens_per_second", "Learning rate": "optim/.*lr$"}
+    groups = {"Is it learning?": learning, "Is routing healthy?": routing if routed else {}, "Pace": pace}
+    return {
+        group: {title: ["Multiline", [f"^{pattern}"]] for title, pattern in charts.items()}
+        for group, charts in groups.items()
+        if charts
+    }
 
 
 class Dashboard(Callback):
@@ -104,6 +143,7 @@ class Dashboard(Callback):
             metrics = dict.fromkeys(["val/loss", "val/bits_per_byte", "perf/tokens_per_second"], 0.0)
             for summary in hparams(dict(flatten(self.config)), metrics):
                 writer.file_writer.add_summary(summary, trainer.global_step)
+            writer.add_custom_scalars(layout(routed=module.arch.moe is not None))
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         report, (last_step, last_seconds) = module.report, self._last
@@ -112,15 +152,14 @@ class Dashboard(Callback):
         self._last = report.step, self.clock.seconds
         speed = (report.step - last_step) * self.clock.tokens_per_step / (self._last[1] - last_seconds)
         scalars = {**report.scalars, "perf/tokens_per_second": speed}
-        if report.usage is not None:
-            layers = module.arch.moe_layers
+        self.glance(trainer, {"train_loss": scalars["train/loss"]})
+        if (usage := report.usage) is not None:
             for name in LAYER_SCALARS:
-                values = report.usage[name].tolist()
-                scalars |= {
-                    f"{name}/layer_{layer}": value for layer, value in zip(layers, values, strict=True)
-                }
+                scalars |= by_layer(name, module.arch.moe_layers, usage[name].tolist())
+            worst, dead = usage["max_violation"].max(), usage["dead_experts"].sum()
+            self.glance(trainer, {"max_violation": float(worst), "dead_experts": int(dead)})
             if writer := self.writer(trainer):
-                for layer, counts in zip(layers, report.usage["counts"], strict=True):
+                for layer, counts in zip(module.arch.moe_layers, usage["counts"], strict=True):
                     write_usage_histogram(writer, f"expert_usage/layer_{layer}", counts, report.step)
         self._log(trainer, scalars)
 
@@ -140,6 +179,7 @@ class Dashboard(Callback):
             f"val/{name}": result[name] for name in ("max_violation", "dead_experts") if name in result
         }
         self._log(trainer, scalars)
+        self.glance(trainer, {"val_loss": result["val_loss"]})
         if not torch.tensor(result["val_loss"]).isfinite():
             return
         if self.monitor.sample_tokens and (trainer.is_global_zero or isinstance(trainer.strategy, Sharded)):
@@ -148,10 +188,17 @@ class Dashboard(Callback):
             if writer:
                 writer.add_text("sample", verbatim(self.sample), step)
         if writer and self.monitor.pictures and "expert_usage" in result:
-            from moe_lightning.training.pictures import usage_heat_map
-
             picture = usage_heat_map(result["expert_usage"], module.arch.moe_layers)
             writer.add_image("expert_usage/heat_map", picture, step, dataformats="HWC")
+
+    def glance(self, trainer: Trainer, values: Mapping[str, float]) -> None:
+        """Put figures of GLANCE on TensorBoard's first screen."""
+        if writer := self.writer(trainer):
+            for name, value in values.items():
+                writer.add_scalar(f"at_a_glance/{GLANCE.index(name) + 1}_{name}", value, trainer.global_step)
+
+    def log_layers(self, trainer: Trainer, module: Any, name: str, values: Sequence[float]) -> None:
+        self._log(trainer, by_layer(name, module.arch.moe_layers, values))
 
     @staticmethod
     def _log(trainer: Trainer, scalars: dict[str, float]) -> None:

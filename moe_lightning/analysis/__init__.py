@@ -1,0 +1,1 @@
+"""What the experts learned, and whether routing is healthy. Nothing here knows of Lightning."""

@@ -1,0 +1,121 @@
+"""The ways in which routing goes wrong, as rules over what was measured, each with its likely cure."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_lightning.analysis.statistics import entropy
+from moe_lightning.model.architecture import Architecture
+
+COLLAPSE = 0.25  # of the way from top_k experts in use to all of them
+DEAD = 0.01  # of an even share
+ENOUGH_ASSIGNMENTS = 30  # for each expert, if spread evenly; with fewer an expert may be idle by chance
+NO_GRADIENT = 1e-12
+LARGE_LOGIT = 30.0
+HEAVY_DROPPING = 0.15
+SMALL_LOSS = 0.1  # a text learned by heart sinks below any auxiliary term, and nothing is wrong
+
+
+class Observation(NamedTuple):
+    """One training step, or one pass over validation data."""
+
+    counts: Tensor  # [layers, experts]
+    largest_logit: Tensor  # [layers]
+    dropped: Tensor | None = None  # [layers], as a share of the assignments
+    router_grad_norm: Tensor | None = None  # [layers]; NaN for a router with nothing to learn
+    loss: float = torch.nan
+    weighted_terms: Mapping[str, float] = {}  # by balancer
+
+
+# What is wrong in all of the observations, or None.
+Rule = Callable[[Sequence[Observation], Architecture], str | None]
+
+
+def _layers(sick: Tensor, arch: Architecture) -> str:
+    names = [str(layer) for layer, is_sick in zip(arch.moe_layers, sick, strict=True) if is_sick]
+    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+    return f"layer{'s' * (len(names) > 1)} {', '.join(names[:6])}{more}"
+
+
+def _balancing_cure(arch: Architecture) -> str:
+    if arch.moe and arch.moe.router.class_path == "HashRouter":
+        return "A hash is only as even as the tokens are: use fewer experts, or --data.tokenizer=bpe"
+    return (
+        "Add a balancer (--model.balancers.load=SwitchLoss or --model.balancers.bias=SignBias), "
+        "strengthen the one you have, or lower the learning rate"
+    )
+
+
+def collapse(seen: Sequence[Observation], arch: Architecture) -> str | None:
+    assert arch.moe is not None
+    top_k, experts = arch.moe.top_k, arch.moe.num_experts
+    counts = torch.stack([each.counts for each in seen]).sum(0)
+    in_use = entropy(counts / counts.sum(-1, keepdim=True)).exp()
+    sick = in_use < top_k + COLLAPSE * (experts - top_k)
+    if top_k == experts or counts.mean() < ENOUGH_ASSIGNMENTS or not sick.any():
+        return None
+    return (
+        f"routing has collapsed in {_layers(sick, arch)}: in effect {in_use[sick].min():.1f} of {experts} "
+        f"experts do the work. {_balancing_cure(arch)}"
+    )
+
+
+def dead_experts(seen: Sequence[Observation], arch: Architecture) -> str | None:
+    counts = torch.stack([each.counts for each in seen]).sum(0)
+    dead = counts < DEAD * counts.mean()
+    if counts.mean() < ENOUGH_ASSIGNMENTS or not dead.any():
+        return None
+    return (
+        f"dead experts in {_layers(dead.any(-1), arch)}: {int(dead.sum())} of the model's {dead.numel()} "
+        f"get under {DEAD:.0%} of an even share. {_balancing_cure(arch)}"
+    )
+
+
+def no_router_gradient(seen: Sequence[Observation], arch: Architecture) -> str | None:
+    norms = [each.router_grad_norm for each in seen if each.router_grad_norm is not None]
+    if not norms or not (sick := (torch.stack(norms) < NO_GRADIENT).all(0)).any():
+        return None
+    cure = (
+        "Set --model.arch.moe.router.renormalize=false"
+        if arch.moe and arch.moe.top_k == 1 and arch.moe.renormalizes
+        else "The chosen weights must depend on the logits: look for a detach, or for saturated scores"
+    )
+    return f"the router gets no gradient in {_layers(sick, arch)}, so it cannot learn. {cure}"
+
+
+def exploding_logits(seen: Sequence[Observation], arch: Architecture) -> str | None:
+    sick = (torch.stack([each.largest_logit for each in seen]) > LARGE_LOGIT).all(0)
+    if not sick.any():
+        return None
+    return (
+        f"router logits are exploding in {_layers(sick, arch)}: a token's largest averages "
+        f"{seen[-1].largest_logit[sick].max():.0f} in size. Add --model.balancers.z=ZLoss, lower the "
+        "learning rate, or raise --model.arch.moe.router.temperature"
+    )
+
+
+def heavy_dropping(seen: Sequence[Observation], arch: Architecture) -> str | None:
+    shares = [each.dropped for each in seen if each.dropped is not None]
+    if not shares or not (sick := (torch.stack(shares) > HEAVY_DROPPING).all(0)).any():
+        return None
+    return (
+        f"heavy dropping in {_layers(sick, arch)}: up to {shares[-1].max():.0%} of the assignments find their "
+        "expert full. Raise --model.arch.moe.capacity_factor or set it to null, or balance more strongly"
+    )
+
+
+def auxiliary_dominates(seen: Sequence[Observation], arch: Architecture) -> str | None:
+    for name, term in seen[-1].weighted_terms.items():
+        if all(abs(each.weighted_terms[name]) > max(each.loss, SMALL_LOSS) for each in seen):
+            return (
+                f"the auxiliary term {name!r} outweighs the language loss, {abs(term):.3g} to "
+                f"{seen[-1].loss:.3g}. Bring --model.balancers.{name}.weight closer to 0"
+            )
+    return None
+
+
+# Young routers are often lopsided for a while, so these need longer to be believed than the others.
+BALANCE_RULES: tuple[Rule, ...] = (collapse, dead_experts, heavy_dropping)
+RULES: tuple[Rule, ...] = (*BALANCE_RULES, no_router_gradient, exploding_logits, auxiliary_dominates)

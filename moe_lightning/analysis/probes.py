@@ -1,0 +1,65 @@
+"""The routes of the probe batch over training, as a run folder keeps them. docs/analysis.md has the format."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from moe_lightning.errors import SetupWarning
+from moe_lightning.runs.atomic import replacing
+
+FORMAT_VERSION = 1
+
+
+class ProbeRoutes(NamedTuple):
+    step: int
+    input_ids: Tensor  # [windows, time], negative where padded
+    experts: Tensor  # [layers, tokens, top_k], for the tokens that are not padding, row by row
+
+
+class ProbeStore:
+    """One file for each probe, so that a write costs the same however long the run has been."""
+
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "probe"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}.safetensors"
+
+    def steps(self) -> list[int]:
+        names = (path.stem.removeprefix("step-") for path in self.folder.glob("step-*.safetensors"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def write(self, routes: ProbeRoutes) -> None:
+        self.folder.mkdir(exist_ok=True)
+        narrow = torch.uint8 if routes.experts.max() < 256 else torch.int32
+        tensors = {"input_ids": routes.input_ids.int(), "experts": routes.experts.to(narrow)}
+        with replacing(self.path(routes.step)) as file:
+            file.write(save(tensors, {"format_version": str(FORMAT_VERSION)}))
+
+    def drop_after(self, step: int) -> None:
+        """Forget what an attempt recorded past the checkpoint that the run continues from."""
+        for later in self.steps():
+            if later > step:
+                self.path(later).unlink()
+
+    def read(self, until: int) -> Iterator[ProbeRoutes]:
+        """In order of step. A file that cannot be read costs a point on a curve, not the run."""
+        for step in self.steps():
+            if step > until:
+                break
+            try:
+                with safe_open(self.path(step), "pt") as file:
+                    if (version := (file.metadata() or {}).get("format_version")) != str(FORMAT_VERSION):
+                        raise ValueError(f"format version {version}; this release reads {FORMAT_VERSION}")
+                    tensors = file.get_tensor("input_ids").long(), file.get_tensor("experts").int()
+            except (SafetensorError, OSError, ValueError) as error:
+                message = f"{self.path(step)} cannot be read, and is left out ({error})"
+                warnings.warn(message, SetupWarning, stacklevel=2)
+            else:
+                yield ProbeRoutes(step, *tensors)

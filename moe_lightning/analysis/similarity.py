@@ -1,0 +1,31 @@
+"""How alike two experts are, by what they compute. Their weights would differ with the order of their units."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_lightning.kernels.feedforward import FeedForwardWeights, feed_forward
+from moe_lightning.model.feedforward import FeedForward
+from moe_lightning.parallel.collectives import sum_over_processes
+from moe_lightning.shards import is_first_copy, is_sharded, local, local_rows
+
+
+@torch.no_grad()
+def expert_similarity(experts: FeedForward, inputs: Tensor) -> Tensor:
+    """[i, j]: the cosine of two experts' outputs on the same `inputs`, [tokens, d_model]. NaN where i is j.
+
+    With sharded experts every process must call this. Each runs its own, and only the outputs travel.
+    """
+    stack = experts.w_in
+    results = torch.zeros(len(stack), inputs.numel(), device=inputs.device, dtype=torch.float32)
+    if not is_sharded(stack) or is_first_copy(stack):
+        held = [local(part) for part in (experts.w_in, experts.w_out, experts.b_in, experts.b_out)]
+        for row, result in enumerate(results[local_rows(stack)]):
+            network = FeedForwardWeights._make(
+                [*(part if part is None else part[row] for part in held), experts.activation, 0.0, 0.0]
+            )
+            result.copy_(feed_forward(inputs.float(), network.to(torch.float32)).flatten())
+    if is_sharded(stack):
+        sum_over_processes(results)
+    directions = F.normalize(results, dim=1)
+    return (directions @ directions.T).cpu().fill_diagonal_(torch.nan)

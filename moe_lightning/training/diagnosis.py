@@ -1,0 +1,109 @@
+"""Warns, once for each kind of trouble, when routing stays sick."""
+
+import warnings
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+
+from moe_lightning.analysis.health import BALANCE_RULES, RULES, Observation
+from moe_lightning.errors import SetupWarning
+from moe_lightning.model.routers import Router
+from moe_lightning.model.transformer import CausalLM
+from moe_lightning.parallel.collectives import sum_over_processes
+from moe_lightning.shards import is_sharded, local
+from moe_lightning.training.dashboard import Dashboard, verbatim
+
+PATIENCE = 20  # steps
+CONSTANT_WEIGHT = (
+    "the router gets no gradient from the language loss: with top_k 1 a renormalised weight is always 1. "
+    "To let it learn, set --model.arch.moe.router.renormalize=false"
+)
+
+
+def balance_patience(max_steps: int) -> int:
+    """A longer run warms up for longer, and its routers are young for longer."""
+    return min(max(50, max_steps // 10), 1000)
+
+
+def router_gradient_norms(model: CausalLM) -> Tensor:
+    """[layers]; NaN for a router with no weight to train. Every process of a sharded model must call this."""
+    device = model.token_embedding.weight.device
+    squares = torch.zeros(len(model.moe_layers()), dtype=torch.float32, device=device)
+    for index, layer in enumerate(model.moe_layers()):
+        trained = [weight for weight in layer.router.parameters() if weight.requires_grad]
+        gradients = [local(weight.grad).float() for weight in trained if weight.grad is not None]
+        squares[index] = sum(gradient.square().sum() for gradient in gradients) if trained else torch.nan
+    return (sum_over_processes(squares) if is_sharded(model.token_embedding.weight) else squares).sqrt().cpu()
+
+
+class Diagnosis(Callback):
+    """Looks at the logged steps alone, whose statistics are paid for already."""
+
+    def __init__(self, dashboard: Dashboard) -> None:
+        self.dashboard = dashboard
+        self.findings: dict[str, dict[str, Any]] = {}  # by rule: the step and the message
+        self._recent: dict[int, Observation] = {}  # by step
+        self._norms: Tensor | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"findings": self.findings}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.findings = dict(state_dict["findings"])
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        moe = module.arch.moe
+        if moe is None or moe.top_k > 1 or not moe.renormalizes or "no_router_gradient" in self.findings:
+            return
+        # A balancer's gradient would hide this one from the rule.
+        if type(module.model.moe_layers()[0].router).weigh is Router.weigh:
+            said_at_setup = moe.router.class_path == "Router"
+            self._report(trainer, "no_router_gradient", CONSTANT_WEIGHT, warn=not said_at_setup)
+
+    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
+        if module.arch.moe and module.is_logged_step:
+            self._norms = router_gradient_norms(module.model)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        norms, self._norms = self._norms, None
+        if norms is None:
+            return
+        scalars, usage, step = module.report.scalars, module.report.usage, module.report.step
+        terms = {
+            name: scalars[tag] for name in module.balancers if (tag := f"aux/{name}_weighted") in scalars
+        }
+        seen = usage["counts"], usage["largest_logit"], usage["dropped_tokens"]
+        # Logging every step would tell the rules little more than a few steps in each span do.
+        if step - max(self._recent, default=-PATIENCE) >= PATIENCE // 4:
+            self._recent[step] = Observation(*seen, norms, scalars["train/loss"], terms)
+            self._examine(trainer, module, step)
+        if norms.isfinite().any():
+            self.dashboard.log_layers(trainer, module, "router_grad_norm", norms.tolist())
+        self.dashboard.glance(trainer, {"diagnoses": len(self.findings)})
+
+    def _examine(self, trainer: Trainer, module: Any, step: int) -> None:
+        longest = balance_patience(trainer.max_steps)
+        for rule in RULES:
+            span = self._span(step - (longest if rule in BALANCE_RULES else PATIENCE))
+            if (
+                span
+                and rule.__name__ not in self.findings
+                and (message := rule([*span.values()], module.arch))
+            ):
+                self._report(trainer, rule.__name__, message)
+        self._recent = self._span(step - longest) or self._recent
+
+    def _span(self, since: int) -> dict[int, Observation]:
+        """The fewest recent observations that reach back to `since`; none if the watch began later."""
+        first = max((step for step in self._recent if step <= since), default=None)
+        return {} if first is None else {step: seen for step, seen in self._recent.items() if step >= first}
+
+    def _report(self, trainer: Trainer, name: str, message: str, warn: bool = True) -> None:
+        step = trainer.global_step
+        self.findings[name] = {"step": step, "message": message}
+        if writer := self.dashboard.writer(trainer):
+            writer.add_text(f"diagnosis/{name}", verbatim(message.replace(". ", ".\n", 1)), step)
+        if warn and trainer.is_global_zero:
+            warnings.warn(f"at step {step}, {message}", SetupWarning, stacklevel=1)
