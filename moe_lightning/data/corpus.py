@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from moe_lightning.data.cache import fingerprint
-from moe_lightning.data.encoding import Encoder
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.sources import list_shards
 from moe_lightning.data.store import Store, TokenRange, open_store
-from moe_lightning.data.tokenizers import Tokenizer
-from moe_lightning.data.vocabulary import make_tokenizer
+from moe_lightning.data.tokenizers import CharTokenizer, Tokenizer
+from moe_lightning.data.vocabulary import learn_bpe, ready_tokenizer
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,20 @@ def open_corpus(settings: DataSettings, tokenizer: Tokenizer | None = None) -> C
     listings = {
         source: list_shards(source) for each in mix for source in (each.source, each.validation) if source
     }
-    tokenizer = tokenizer or make_tokenizer(settings, listings)
-    encoder = Encoder(tokenizer, settings.joiner)
+    if tokenizer is None and settings.tokenizer != "char":
+        tokenizer = (
+            learn_bpe(settings, listings) if settings.tokenizer == "bpe" else ready_tokenizer(settings)
+        )
+    separator = settings.joiner
+    writer = None if isinstance(tokenizer, CharTokenizer) else tokenizer
     stores = {
-        source: open_store(source, shards, encoder, settings.max_tokens)
+        source: open_store(source, shards, writer, separator, settings.max_tokens)
         for source, shards in listings.items()
     }
+    if tokenizer is None:
+        characters = set(separator or "").union(*(store.alphabet or "" for store in stores.values()))
+        tokenizer = CharTokenizer("".join(sorted(characters)), eot=separator is None)
+    stores = {source: store.in_vocabulary(tokenizer, separator) for source, store in stores.items()}
     sources = []
     for each in mix:
         store, val_store = stores[each.source], stores[each.validation] if each.validation else None

@@ -18,11 +18,8 @@ from itertools import chain
 from pathlib import PurePath
 from typing import IO, Any
 
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
-
 from moe_lightning.data.fields import record_texts
-from moe_lightning.data.records import arrow_records, json_records
+from moe_lightning.data.records import CHUNK_CHARACTERS, arrow_records, json_records
 from moe_lightning.data.sources import Shard, Source, format_of, is_hidden, is_paperwork
 from moe_lightning.data.tables import table_records
 from moe_lightning.errors import SetupWarning, UserError
@@ -36,26 +33,24 @@ LAST_WORD_BREAK = re.compile(r".*\S(?= \S)|.*\S\n(?=\S)", re.S)
 
 def read_source(source: Source, shards: Sequence[Shard], activity: str) -> Generator[Piece, None, None]:
     """The pieces of all shards, with a progress bar if standard error is a terminal."""
+    if not sys.stderr.isatty():
+        for shard in shards:
+            yield from read_shard(source, shard)
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         DownloadColumn(),
         TimeRemainingColumn(),
     )
-    progress = Progress(
-        *columns,
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
-    )
-    task = progress.add_task(
-        f"{activity} {PurePath(source.name).name}", total=sum(shard.size for shard in shards)
-    )
-    done = 0
-    if not progress.disable:
-        progress.start()
-    try:
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+        task = progress.add_task(
+            f"{activity} {PurePath(source.name).name}", total=sum(shard.size for shard in shards)
+        )
+        done = 0
         for shard in shards:
             with _open(shard) as file:
                 for count, piece in enumerate(_read_file(file, shard.path, source)):
@@ -63,9 +58,6 @@ def read_source(source: Source, shards: Sequence[Shard], activity: str) -> Gener
                         progress.update(task, completed=done + file.tell())
                     yield piece
             done += shard.size
-    finally:
-        if not progress.disable:
-            progress.stop()
 
 
 def read_shard(source: Source, shard: Shard) -> Iterator[Piece]:
@@ -148,7 +140,7 @@ def _read_text(file: IO[str], name: str) -> Iterator[Piece]:
             f"{name} holds NUL bytes, so it is not plain text in this encoding. "
             "Set --data.encoding (utf-16-le, say) or --data.format, or remove them"
         )
-    return cut(chain([start], iter(lambda: file.read(1 << 20), "")))
+    return cut(chain([start], iter(lambda: file.read(CHUNK_CHARACTERS), "")))
 
 
 def cut(chunks: Iterable[str]) -> Iterator[Piece]:

@@ -3,12 +3,14 @@
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
 from moe_lightning.data.documents import Piece
-from moe_lightning.data.tokenizers import Tokenizer
+from moe_lightning.data.tokenizers import Tokenizer, code_points
 from moe_lightning.errors import UserError
 
 BATCH_CHARACTERS = 1 << 19
@@ -26,24 +28,29 @@ class Counts:
 class Tally:
     """Counts documents, and hashes each as its UTF-8 and then 0xFF, a byte that UTF-8 never holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, separator: str | None) -> None:
         self.documents = self.empty_documents = self.characters = self.text_bytes = 0
+        self.joined_bytes = 0  # with the separators
+        self._separator_bytes = len((separator or "").encode())
         self._hash = hashlib.sha256()
+        self._hasher = ThreadPoolExecutor(1)  # hashing needs no GIL, so it runs beside the parsing
+        self._hashing: Future[None] | None = None
 
-    def add(self, pieces: Iterable[Piece]) -> None:
-        for text, _, ends in pieces:
-            if not text:
-                self.empty_documents += 1
-                continue
-            data = text.encode()
-            self._hash.update(data)
-            self.characters += len(text)
-            self.text_bytes += len(data)
-            if ends:
-                self._hash.update(b"\xff")
-                self.documents += 1
+    def add(self, pieces: Sequence[Piece]) -> None:
+        filled = [piece for piece in pieces if piece[0]]
+        data = b"".join([text.encode() + b"\xff" if ends else text.encode() for text, _, ends in filled])
+        if self._hashing:
+            self._hashing.result()
+        self._hashing = self._hasher.submit(self._hash.update, data)
+        texts, starts, ends = zip(*filled, strict=True) if filled else ((), (), ())
+        self.documents += sum(ends)
+        self.empty_documents += len(pieces) - len(filled)
+        self.characters += sum(map(len, texts))
+        self.text_bytes += len(data) - sum(ends)
+        self.joined_bytes += len(data) - sum(ends) + sum(starts) * self._separator_bytes
 
-    def counts(self) -> Counts:
+    def finish(self) -> Counts:
+        self._hasher.shutdown()
         return Counts(
             self.documents, self.empty_documents, self.characters, self.text_bytes, self._hash.hexdigest()
         )
@@ -62,31 +69,56 @@ def in_batches(pieces: Iterable[Piece], characters: int = BATCH_CHARACTERS) -> I
         yield batch
 
 
-def first_characters(pieces: Iterable[Piece], limit: int | None) -> Iterator[Piece]:
-    left = limit or sys.maxsize
-    for text, starts, ends in pieces:
-        if len(text) >= left:
-            yield text[:left], starts, True
-            return
-        left -= len(text)
-        yield text, starts, ends
-
-
 def joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
     """Unmark the start of the first document, since nothing separates it from an earlier one."""
     pieces = iter(pieces)
+    first = []
     for text, _, ends in pieces:
-        yield text, False, ends
+        first.append((text, False, ends))
         if text:
             break
-    yield from pieces
+    return chain(first, pieces)
+
+
+class GrowingAlphabet:
+    """Numbers characters from 1 as they first appear, so that the alphabet takes no pass of its own."""
+
+    eot_id = 0
+
+    def __init__(self) -> None:
+        self.characters = ""
+        self._ids = np.zeros(sys.maxunicode + 1, np.uint8)
+
+    def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        codes = code_points("".join(texts))
+        ids = self._ids.take(codes)
+        if not ids.all():
+            new = list(dict.fromkeys(codes[ids == 0].tolist()))
+            known = len(self.characters)
+            self.characters += "".join(map(chr, new))
+            self._ids = self._ids.astype(
+                np.min_scalar_type(len(self.characters)).newbyteorder("<"), copy=False
+            )
+            self._ids[new] = np.arange(known, len(self.characters)) + 1
+            ids = self._ids.take(codes)
+        return ids, np.fromiter(map(len, texts), np.int64)
+
+    @property
+    def token_bytes(self) -> np.ndarray:
+        return np.array([0, *(len(character.encode()) for character in self.characters)])
+
+
+def no_end_of_text() -> UserError:
+    return UserError(
+        r"the tokenizer has no end-of-text token to put between documents. Set --data.separator, say to '\n'"
+    )
 
 
 @dataclass(frozen=True)
 class Encoder:
     """Puts `separator` before each document that is marked as starting, or else end-of-text after each."""
 
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | GrowingAlphabet
     separator: str | None
 
     def texts(self, pieces: Sequence[Piece]) -> list[str]:
@@ -100,10 +132,7 @@ class Encoder:
             return ids, lengths
         if self.tokenizer.eot_id is None:
             if any(starts and text for text, starts, _ in pieces):
-                raise UserError(
-                    "the tokenizer has no end-of-text token to put between documents. "
-                    r"Set --data.separator, say to '\n'"
-                )
+                raise no_end_of_text()
             return ids, lengths
         ends = np.array([ends and bool(text) for text, _, ends in pieces], bool)
         return np.insert(ids, lengths.cumsum()[ends], self.tokenizer.eot_id), lengths + ends

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 from moe_lightning.data.fields import OBVIOUS_FIELDS, named_fields, plain
@@ -10,7 +11,7 @@ from moe_lightning.data.sources import Source
 from moe_lightning.errors import UserError
 
 MAX_RECORD_CHARACTERS = 1 << 26
-CHUNK_CHARACTERS = 1 << 20
+CHUNK_CHARACTERS = 1 << 17
 # A byte-order mark lies between records where files were joined with `cat`.
 SPACE = re.compile("[ \t\n\ufeff]*")
 
@@ -76,6 +77,20 @@ class _JsonScanner:
         self.position = end
         return line, value
 
+    def whole_lines(self) -> Iterator[tuple[int, Any]]:
+        """The quick way through JSON Lines: objects that fill a line each. It leaves all else to `value`."""
+        text, start, line = self.text, self.position, self.line
+        values = []
+        with suppress(RecursionError, ValueError):
+            while (stop := text.find("\n", start)) > 0 and text[start] == "{":
+                value, end = self.decode(text, start)
+                if end != stop:
+                    break
+                values.append(value)
+                start = stop + 1
+        self.position, self.line = start, line + len(values)
+        return enumerate(values, line)
+
     def broken(self, reason: str) -> UserError:
         return UserError(
             f"{self.name}, line {self.line}: not valid JSON ({reason}). Mend or remove the record"
@@ -88,6 +103,8 @@ def json_records(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
     while first := scanner.peek():
         if first != "[":
             yield scanner.value()
+            scanner.peek()
+            yield from scanner.whole_lines()
             continue
         scanner.take("[")
         while not scanner.take("]"):

@@ -46,6 +46,9 @@ class Source:
     max_shards: int | None = None
 
     def __post_init__(self) -> None:
+        for key in ("text_field", "template", "encoding", "delimiter", "subset", "split", "revision"):
+            if not isinstance(getattr(self, key), str | None):  # no parser has checked the entries of a mix
+                raise UserError(f"{key} of {self.name} must be text. Put quotes round {getattr(self, key)}")
         if self.text_field is not None and self.template is not None:
             raise UserError("data.text_field and data.template are both set. Set one of them to null")
         if self.max_shards is not None and (type(self.max_shards) is not int or self.max_shards < 1):

@@ -4,7 +4,7 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,20 @@ import numpy as np
 
 from moe_lightning.data.cache import cached, entry_folder
 from moe_lightning.data.documents import Piece, read_source
-from moe_lightning.data.encoding import Counts, Encoder, Tally, first_characters, in_batches, joined
+from moe_lightning.data.encoding import (
+    Counts,
+    Encoder,
+    GrowingAlphabet,
+    Tally,
+    in_batches,
+    joined,
+    no_end_of_text,
+)
 from moe_lightning.data.sources import Shard, Source
-from moe_lightning.data.tokenizers import CharTokenizer, Tokenizer
+from moe_lightning.data.tokenizers import SubwordTokenizer, Tokenizer
 from moe_lightning.errors import SetupWarning, UserError
+
+MARK_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -27,15 +37,16 @@ class TokenRange:
     dtype: str
     start: int
     stop: int
+    ids: np.ndarray | None = None  # in a store of characters, the tokenizer's id for each stored number
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     def __getitem__(self, part: slice) -> np.ndarray:
-        return self._mapped[part]
+        return self._mapped[part] if self.ids is None else self.ids.take(self._mapped[part])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenRange, (self.path, self.dtype, self.start, self.stop)
+        return TokenRange, (self.path, self.dtype, self.start, self.stop, self.ids)
 
     @cached_property
     def _mapped(self) -> np.ndarray:
@@ -44,35 +55,57 @@ class TokenRange:
 
 @dataclass(frozen=True)
 class Store:
+    name: str
     tokens: TokenRange
     counts: Counts
-    marks: list[list[int]]  # [tokens, bytes] before each batch that was written, and after the last
+    marks: list[list[int]]  # [tokens, bytes of text] so far: at the start, now and then, and at the end
+    alphabet: str | None
 
     @classmethod
-    def from_entry(cls, folder: Path, content: dict[str, Any]) -> "Store":
+    def from_entry(cls, name: str, folder: Path, content: dict[str, Any]) -> "Store":
         tokens = TokenRange(folder / "tokens.bin", content["dtype"], 0, content["marks"][-1][0])
-        return cls(tokens, Counts(**content["counts"]), content["marks"])
+        return cls(name, tokens, Counts(**content["counts"]), content["marks"], content["alphabet"])
+
+    def in_vocabulary(self, tokenizer: Tokenizer, separator: str | None) -> "Store":
+        """A store of characters serves any character tokenizer that knows them, such as that of a mix."""
+        if self.alphabet is None:
+            return self
+        if separator is None and tokenizer.eot_id is None:
+            raise no_end_of_text()
+        try:
+            ids = np.array([tokenizer.eot_id or 0, *tokenizer.encode(self.alphabet)], tokenizer.dtype)
+        except UserError as error:
+            raise UserError(f"{self.name}: {error}") from None
+        return replace(self, tokens=replace(self.tokens, ids=ids))
 
     def split(self, val_fraction: float, tokenizer: Tokenizer) -> tuple[TokenRange, TokenRange]:
         """The training part and the tail. Cutting by bytes, every tokenizer holds out the same text."""
         boundary = self.marks[-1][1] - round(val_fraction * self.marks[-1][1])
         index = min(bisect_right(self.marks, boundary, key=lambda mark: mark[1]), len(self.marks) - 1)
         (start, before), (stop, _) = self.marks[index - 1 : index + 1]
-        ends = before + tokenizer.token_bytes[self.tokens[start:stop]].cumsum()
-        cut = start + int(np.searchsorted(ends, boundary, "right")) if boundary else 0
+        ends = tokenizer.token_bytes.astype(np.int32)[self.tokens[start:stop]].cumsum(dtype=np.int32)
+        cut = start + int(np.searchsorted(ends, np.int32(boundary - before), "right")) if boundary else 0
         cut = max(min(cut, len(self.tokens) - 2), 0)  # scoring takes an input and a target
-        path, dtype = self.tokens.path, self.tokens.dtype
-        return TokenRange(path, dtype, 0, cut), TokenRange(path, dtype, cut, len(self.tokens))
+        return replace(self.tokens, stop=cut), replace(self.tokens, start=cut)
 
 
-def open_store(source: Source, shards: Sequence[Shard], encoder: Encoder, max_tokens: int | None) -> Store:
-    """The store of these files under this tokenizer, built now if the cache lacks it."""
-    key = [reading_key(source, shards), encoder.tokenizer.to_dict(), encoder.separator, max_tokens]
+def open_store(
+    source: Source,
+    shards: Sequence[Shard],
+    tokenizer: Tokenizer | None,
+    separator: str | None,
+    max_tokens: int | None,
+) -> Store:
+    """The store of these files, built now if the cache lacks it. Without a tokenizer it holds characters."""
+    key = [reading_key(source, shards), tokenizer and tokenizer.to_dict(), separator, max_tokens]
     folder = entry_folder("tokens", key)
-    content = cached(folder, lambda partial: _build(partial, source, shards, encoder, max_tokens))
+    encoder = Encoder(tokenizer or GrowingAlphabet(), separator)
+    content = cached(
+        folder, lambda partial: _build(partial / "tokens.bin", source, shards, encoder, max_tokens)
+    )
     for message in content["warnings"]:  # they hold for every run that uses the store
         warnings.warn(message, SetupWarning, stacklevel=2)
-    return Store.from_entry(folder, content)
+    return Store.from_entry(source.name, folder, content)
 
 
 def reading_key(source: Source, shards: Sequence[Shard]) -> list[Any]:
@@ -85,49 +118,60 @@ def no_text(source: Source) -> UserError:
 
 
 def _build(
-    folder: Path, source: Source, shards: Sequence[Shard], encoder: Encoder, max_tokens: int | None
+    path: Path, source: Source, shards: Sequence[Shard], encoder: Encoder, max_tokens: int | None
 ) -> dict[str, Any]:
-    tally = Tally()
-    marks = [[0, 0]]
-    token_bytes = encoder.tokenizer.token_bytes
-    # An alphabet is that of the prefix, so the rest of the last batch must not reach it.
-    known = max_tokens if isinstance(encoder.tokenizer, CharTokenizer) else None
+    tokenizer, tally = encoder.tokenizer, Tally(encoder.separator)
+    marks, dtype = [[0, 0]], np.dtype(np.uint8)
+    tokens = size = highest = 0
     with (
         warnings.catch_warnings(record=True, action="always", category=SetupWarning) as caught,
         closing(read_source(source, shards, "tokenising")) as pieces,
-        (folder / "tokens.bin").open("wb") as file,
     ):
-        for batch in in_batches(joined(first_characters(pieces, known) if known else pieces)):
-            tokens, size = marks[-1]
-            try:
-                ids, lengths = encoder.encode(batch)
-            except UserError as error:
-                raise UserError(f"{source.name}: {error}") from None
+        for batch in in_batches(joined(pieces)):
+            ids, lengths = encoder.encode(batch)
             if max_tokens is not None and tokens + len(ids) >= max_tokens:
                 ids = ids[: max_tokens - tokens]
                 batch = _prefix(batch, ids, lengths, encoder)
             tally.add(batch)
-            file.write(ids.data)
-            marks.append([tokens + len(ids), size + int(token_bytes.take(ids).sum())])
-            if marks[-1][0] == max_tokens:
+            dtype = _append(path, dtype, ids)
+            if tokens >= marks[-1][0] + MARK_TOKENS and len(ids):
+                marks.append([tokens, size])
+            tokens, highest = tokens + len(ids), max(highest, int(ids.max(initial=0)))
+            if isinstance(tokenizer, SubwordTokenizer):  # the only kind that may alter text
+                size += int(tokenizer.token_bytes.take(ids).sum())
+            else:
+                size = tally.joined_bytes
+            if tokens == max_tokens:
                 break
-    if not marks[-1][0]:
+    if not tokens:
         raise no_text(source)
     notes = list(dict.fromkeys(str(each.message) for each in caught if each.category is SetupWarning))[:10]
-    expected = tally.text_bytes + len((encoder.separator or "").encode()) * (tally.documents - 1)
-    if abs(marks[-1][1] - expected) > 0.01 * expected + 4:
+    if abs(size - tally.joined_bytes) > 0.01 * tally.joined_bytes + 8:
         notes.append(
-            f"the tokenizer alters {source.name}: its tokens stand for {marks[-1][1]:,} bytes, "
-            f"and the text has {expected:,}. Bits per byte will not compare with another tokenizer's"
+            f"the tokenizer alters {source.name}: its tokens stand for {size:,} bytes, and the text has "
+            f"{tally.joined_bytes:,}. Bits per byte will not compare with another tokenizer's"
         )
-    counts = asdict(tally.counts())
     return {
         "source": source.name,
-        "dtype": encoder.tokenizer.dtype.str,
-        "counts": counts,
-        "marks": marks,
+        "dtype": dtype.str,
+        "alphabet": tokenizer.characters[:highest] if isinstance(tokenizer, GrowingAlphabet) else None,
+        "counts": asdict(tally.finish()),
+        "marks": [*marks, [tokens, size]],
         "warnings": notes,
     }
+
+
+def _append(path: Path, dtype: np.dtype, ids: np.ndarray) -> np.dtype:
+    """Add to a file of `dtype`, and first widen it if an alphabet has outgrown that. Returns its type."""
+    if ids.dtype != dtype and path.exists():
+        narrow = path.rename(path.with_suffix(".narrow"))
+        with narrow.open("rb") as old, path.open("wb") as new:
+            while chunk := old.read(1 << 20):
+                new.write(np.frombuffer(chunk, dtype).astype(ids.dtype).data)
+        narrow.unlink()
+    with path.open("ab") as file:
+        file.write(ids.data)
+    return ids.dtype
 
 
 def _prefix(batch: list[Piece], kept: np.ndarray, lengths: np.ndarray, encoder: Encoder) -> list[Piece]:

@@ -1,6 +1,7 @@
 """Reads CSV and TSV files as numbered records. Every cell is a string, exactly as written."""
 
 import csv
+import io
 import re
 import warnings
 from collections.abc import Iterable, Iterator
@@ -23,11 +24,12 @@ class Header:
     line: int
     delimiter: str
     cells: list[str]
+    spaced: bool = False  # as in "id, text", where the space belongs to the delimiter
 
 
 def table_records(file: IO[str], name: str, source: Source) -> Iterator[tuple[int, dict[str, str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_RECORD_CHARACTERS))
-    lines = _bounded_lines(file, name)
+    lines = chain.from_iterable(_chunks(file, name))
     top, filled = [], 0
     for text in lines:
         top.append(text)
@@ -46,10 +48,10 @@ def table_records(file: IO[str], name: str, source: Source) -> Iterator[tuple[in
         for i, column in enumerate(columns[:width], 1)
     ]
     for line, row in _rows(islice(chain(top, lines), header.line, None), name, header, source.quoting):
-        if not any(cell.strip() for cell in row):
+        if not "".join(row).strip():
             if row:
                 yield line, {}
-        elif len(row) < width or any(cell.strip() for cell in row[width:]):
+        elif len(row) < width or any(map(str.strip, row[width:])):
             raise UserError(
                 f"{name}, line {line}: {len(row)} cell(s), but the header on line {header.line} has {width}. "
                 "Put quotes round a cell that holds the delimiter or a line break, or set --data.delimiter"
@@ -60,19 +62,22 @@ def table_records(file: IO[str], name: str, source: Source) -> Iterator[tuple[in
             yield line, dict(zip(keys, row, strict=False))
 
 
-def _bounded_lines(file: IO[str], name: str) -> Iterator[str]:
-    for number, text in enumerate(iter(lambda: file.readline(records.MAX_RECORD_CHARACTERS + 1), ""), 1):
-        if len(text) > records.MAX_RECORD_CHARACTERS:
-            raise records.too_large(f"{name}, line {number}")
-        yield text
+def _chunks(file: IO[str], name: str) -> Iterator[IO[str]]:
+    """Whole lines, many at a time, without ever reading one past the limit."""
+    line = 1
+    while text := file.read(records.CHUNK_CHARACTERS):
+        line += text.count("\n")
+        rest = file.readline(records.MAX_RECORD_CHARACTERS + 1)
+        if len(rest) > records.MAX_RECORD_CHARACTERS:
+            raise records.too_large(f"{name}, line {line}")
+        line += 1
+        yield io.StringIO(text + rest)
 
 
 def _rows(lines: Iterable[str], name: str, header: Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
-    # A header written as "id, text" shows that the space belongs to the delimiter.
-    spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     quote = '"' if quoting else None
     reader = csv.reader(
-        lines, delimiter=header.delimiter, quotechar=quote, skipinitialspace=spaced, strict=True
+        lines, delimiter=header.delimiter, quotechar=quote, skipinitialspace=header.spaced, strict=True
     )
     line = header.line + 1
     try:
@@ -126,6 +131,10 @@ def _find_header(top: list[str], name: str, source: Source) -> Header:
         )
     if len(header.cells) == 1 and source.delimiter is None:
         header.delimiter = ONE_COLUMN
+    pair = [_cells(top[row.line - 1], header.delimiter) for row in rows if row.line >= header.line][:2]
+    header.spaced = len(header.cells) > 1 and all(
+        cell.startswith(" ") for cells in pair for cell in cells[1:2]
+    )
     return header
 
 

@@ -152,18 +152,27 @@ class ByteTokenizer(Tokenizer):
 def _finish(backend: Backend, eot_id: int | None) -> Backend:
     if eot_id is not None:
         backend.add_special_tokens([backend.id_to_token(eot_id)])
+    backend.no_truncation()
+    backend.no_padding()
     backend.encode_special_tokens = True  # a special token's spelling in a corpus is text
     return backend
 
 
 class SubwordTokenizer(Tokenizer):
-    """Any tokenizer of the `tokenizers` library, given as the text of its tokenizer.json."""
+    """Any tokenizer of the `tokenizers` library, given as the text of its tokenizer.json.
 
-    def __init__(self, definition: str, eot_id: int | None) -> None:
+    `eot` is the id of its end-of-text token, or spellings of which the first that it knows is taken.
+    """
+
+    def __init__(self, definition: str, eot: int | Sequence[str] | None) -> None:
         self.definition = definition
-        self.eot_id = eot_id
-        self._backend = self.to_backend()
-        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+        backend = Backend.from_str(definition)
+        self._vocabulary = backend.get_vocab()
+        if isinstance(eot, Sequence):
+            eot = next((self._vocabulary[name] for name in eot if name in self._vocabulary), None)
+        self.eot_id = eot
+        self.vocab_size = max(self._vocabulary.values()) + 1
+        self._backend = _finish(backend, eot)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SubwordTokenizer, (self.definition, self.eot_id)  # the library's pickle loses our settings
@@ -201,10 +210,9 @@ class SubwordTokenizer(Tokenizer):
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
-        definition = json.loads(self.definition)
-        byte_level = '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]])
+        byte_level = "ByteLevel(" in f"{self._backend.pre_tokenizer!r} {self._backend.decoder!r}"
         sizes = np.zeros(self.vocab_size, np.int64)
-        for token, i in self._backend.get_vocab().items():
+        for token, i in self._vocabulary.items():
             if byte_level:
                 sizes[i] = len(token)
             elif re.fullmatch("<0x[0-9A-F]{2}>", token):
@@ -220,10 +228,7 @@ class SubwordTokenizer(Tokenizer):
         return {"version": FORMAT_VERSION, "kind": "subword", "definition": self.definition, **eot}
 
     def to_backend(self) -> Backend:
-        backend = Backend.from_str(self.definition)
-        backend.no_truncation()
-        backend.no_padding()
-        return _finish(backend, self.eot_id)
+        return _finish(Backend.from_str(self.definition), self.eot_id)
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int, eot: bool = True) -> SubwordTokenizer:
@@ -263,17 +268,15 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
     file = path / "tokenizer.json" if path.is_dir() else path
     config = file.with_name("tokenizer_config.json")
     try:
-        backend = Backend.from_file(str(file))
+        definition = file.read_text("utf-8-sig")
         declared = json.loads(config.read_bytes()).get("eos_token") if config.exists() else None
+        name = declared.get("content") if isinstance(declared, dict) else declared
+        return SubwordTokenizer(definition, [name] if name else USUAL_END_TOKENS)
     except Exception as error:  # the library raises nothing narrower
         raise UserError(
-            f"cannot read the tokenizer in {file}: {error}. "
+            f"cannot read the tokenizer in {file}: {getattr(error, 'strerror', error)}. "
             "Set --data.tokenizer to char, byte, bpe, a Hub name or a tokenizer.json"
         ) from error
-    special = {added.content for added in backend.get_added_tokens_decoder().values() if added.special}
-    name = declared.get("content") if isinstance(declared, dict) else declared
-    name = name or next((token for token in USUAL_END_TOKENS if token in special), None)
-    return SubwordTokenizer(backend.to_str(), backend.token_to_id(name) if name else None)
 
 
 def _download(name: str) -> Path:

@@ -1,4 +1,4 @@
-"""Makes the tokenizer that the settings name, learning it from the corpus where it must."""
+"""Loads the tokenizer that the settings name, or learns a BPE from the training text."""
 
 import sys
 import warnings
@@ -6,19 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-import numpy as np
-
 from moe_lightning.data.cache import cached, entry_folder
 from moe_lightning.data.documents import read_source
-from moe_lightning.data.encoding import in_batches
 from moe_lightning.data.settings import DataSettings, Ingredient
 from moe_lightning.data.sources import Shard, Source
 from moe_lightning.data.store import no_text, reading_key
 from moe_lightning.data.tokenizers import (
     ByteTokenizer,
-    CharTokenizer,
     Tokenizer,
-    code_points,
     load_tokenizer,
     tokenizer_from_dict,
     train_bpe,
@@ -45,39 +40,7 @@ def ready_tokenizer(settings: DataSettings) -> Tokenizer:
     )
 
 
-def make_tokenizer(settings: DataSettings, listings: Listings) -> Tokenizer:
-    if settings.tokenizer == "char":
-        alphabets = [_alphabet(source, shards, settings.max_tokens) for source, shards in listings.items()]
-        return CharTokenizer(
-            "".join(sorted(set(settings.joiner or "").union(*alphabets))), settings.separator is None
-        )
-    if settings.tokenizer == "bpe":
-        return _learn_bpe(settings, listings)
-    return ready_tokenizer(settings)
-
-
-def _texts(source: Source, shards: Sequence[Shard], activity: str) -> Iterator[str]:
-    with closing(read_source(source, shards, activity)) as pieces:
-        for batch in in_batches(pieces):
-            yield "".join([text for text, _, _ in batch])
-
-
-def _alphabet(source: Source, shards: Sequence[Shard], limit: int | None) -> str:
-    def build(_: object) -> dict[str, Any]:
-        seen = np.zeros(sys.maxunicode + 1, bool)
-        left = limit or sys.maxsize
-        for text in _texts(source, shards, "reading"):
-            seen[code_points(text[:left]).astype(np.intp)] = True
-            if (left := left - len(text)) <= 0:
-                break
-        if not seen.any():
-            raise no_text(source)
-        return {"alphabet": "".join(map(chr, np.flatnonzero(seen)))}
-
-    return cached(entry_folder("alphabet", [reading_key(source, shards), limit]), build)["alphabet"]
-
-
-def _learn_bpe(settings: DataSettings, listings: Listings) -> Tokenizer:
+def learn_bpe(settings: DataSettings, listings: Listings) -> Tokenizer:
     mix = settings.ingredients()
     eot = settings.separator is None
 
@@ -111,9 +74,12 @@ def _training_sample(
     # A token is at least a byte, so the first `max_tokens` bytes lie within the prefix.
     enough = min(BPE_SAMPLE_BYTES * ingredient.share / trained, settings.max_tokens or sys.maxsize)
     size = 0
-    for text in _texts(source, shards, "measuring"):
-        if (size := size + len(text.encode())) >= enough:
-            break
+    with closing(read_source(source, shards, "measuring")) as pieces:
+        for text, _, _ in pieces:
+            if (size := size + len(text.encode())) >= enough:
+                break
+    if not size:
+        raise no_text(source)
     left = int(min(size, enough) * trained)
     with closing(read_source(source, shards, "learning bpe from")) as pieces:
         for text, _, _ in pieces:
