@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib import import_module
 
 from moe_lightning import __version__
 from moe_lightning.errors import UserError
@@ -13,6 +12,8 @@ VERBS = {
     "generate": "sample text from a run",
     "describe": "parameters, FLOPs and memory of a config, without building it",
     "prepare": "read and tokenise a corpus, and say what is in it",
+    "compare": "does MoE beat dense on this data and this hardware?",
+    "analyze": "what the experts learned, and whether routing is healthy",
     "bench": "speed and memory beside the dense twin and transformers",
     "export": "write a run as a transformers model",
     "import": "turn a transformers model into a run",
@@ -22,7 +23,9 @@ VERBS = {
 
 def usage() -> str:
     verbs = "\n".join(f"  {verb:<10}{summary}" for verb, summary in VERBS.items())
-    return f"usage: moe-lightning VERB [options]\n\n{verbs}\n\nmoe-lightning VERB --help lists a verb's options."
+    return (
+        f"usage: moe-lightning VERB [options]\n\n{verbs}\n\nmoe-lightning VERB --help lists a verb's options."
+    )
 
 
 def run(argv: list[str]) -> None:
@@ -34,10 +37,10 @@ def run(argv: list[str]) -> None:
         raise UserError(f"there is no verb {argv[0]!r}. Choose from: {', '.join(VERBS)}")
     else:
         from moe_lightning.commands.output import hush_libraries
+        from moe_lightning.commands.startup import import_verb
 
         hush_libraries()
-        module = "import_" if argv[0] == "import" else argv[0]
-        import_module(f"moe_lightning.commands.{module}").main(argv[1:])
+        import_verb(argv[0]).main(argv[1:])
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -50,7 +53,7 @@ def main(argv: list[str] | None = None) -> None:
         if os.environ.get("MOE_LIGHTNING_DEBUG"):
             raise
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(error.exit_status if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)

@@ -4,6 +4,8 @@
 class UserError(ValueError):
     """A mistake that the user can mend. The message names the cause and the cure, in a line or two."""
 
+    exit_status = 1
+
 
 class SetupWarning(UserWarning):
     """A setup that runs, but probably not as the user meant it to."""

@@ -19,3 +19,46 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+TEXT = "".join(f"{n} times {n % 7} is {n * (n % 7)}, and the quick brown fox knows it.\n" for n in range(300))
+SMALL = [
+    "--model.arch.d_model=16",
+    "--model.arch.n_layers=2",
+    "--model.arch.n_heads=2",
+    "--model.arch.context_length=16",
+    "--model.arch.d_ff=32",
+    "--model.arch.moe.num_experts=4",
+    "--data.batch_size=4",
+    "--data.val_tokens=300",
+    "--trainer.max_steps=4",
+    "--trainer.val_check_interval=1.0",
+    "--trainer.accelerator=cpu",
+    "--monitor.pictures=false",
+    "--monitor.sample_tokens=2",
+]
+
+
+@pytest.fixture(scope="session")
+def small_corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "text.txt"
+    path.write_text(TEXT)
+    return path
+
+
+@pytest.fixture(scope="session")
+def small_flags(small_corpus):
+    """Flags of a `fit` that takes a fraction of a second."""
+    return [*SMALL, f"--data.source={small_corpus}"]
+
+
+@pytest.fixture
+def fit_small(small_flags, tmp_path):
+    """`fit_small(name, *flags)` trains in this process, and returns the run folder."""
+    from moe_lightning.cli import run
+
+    def fit(name, *flags):
+        run(["fit", *small_flags, f"--run_dir={tmp_path / name}", *flags])
+        return tmp_path / name
+
+    return fit

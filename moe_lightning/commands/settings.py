@@ -130,6 +130,7 @@ class Settings(LightningCLI):
         balancers = {
             name: complete_spec(name, spec) for name, spec in specs.items() if spec is not None and arch.moe
         }
+        merged["model"]["balancers"] = None
         rest = [word for word in self.arguments.rest if not word.startswith("--print_config")]
         self.config = parser.parse_args(rest, namespace=parser.parse_object(merged))
 

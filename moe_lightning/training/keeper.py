@@ -49,6 +49,8 @@ class Interrupted(Exception):
 class Diverged(UserError):
     """The loss or a weight is no longer finite."""
 
+    exit_status = 3
+
 
 class Keeper(Callback):
     """`record` is what a checkpoint says of the run's settings and data; `resume` is where it left off."""

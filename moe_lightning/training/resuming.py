@@ -52,7 +52,9 @@ def check_changes(earlier: dict[str, Any], now: dict[str, Any], finished: bool) 
     hashed = now["data_sha256"] is not None and not is_mix  # a mix's entries hold weights too
     free = {f"data.{name}" for name in FREE_DATA + (LOCATION if hashed else ())}
     applied = []
-    for key, old, new in differences(earlier["config"], now["config"]):
+    changes = differences(earlier["config"], now["config"])
+    # vocab_size last: when it changes, it mostly follows from a data setting that did.
+    for key, old, new in sorted(changes, key=lambda change: change[0] == "model.arch.vocab_size"):
         if key in NOT_SETTINGS:
             continue
         change = f"{key} was {_brief(old)} and is now {_brief(new)}"

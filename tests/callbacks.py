@@ -1,0 +1,94 @@
+"""Callbacks that tests name in `--trainer.callbacks`, to watch a run or to make something happen to it."""
+
+import json
+import os
+import resource
+import signal
+
+import torch
+from lightning.pytorch import Callback
+
+from moe_lightning.shards import whole
+
+
+def use(callback, **arguments):
+    return "--trainer.callbacks+=" + json.dumps(
+        {"class_path": f"tests.callbacks.{callback}", "init_args": arguments}
+    )
+
+
+class Record(Callback):
+    """Saves each step's whole gradients and its report."""
+
+    def __init__(self, path: str):
+        self.path, self.steps = path, []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+            gradients = {name: whole(p.grad).cpu().clone() for name, p in module.model.named_parameters()}
+            report = module.report
+            self.steps.append({"gradients": gradients, "scalars": report.scalars, "usage": report.usage})
+
+    def on_train_end(self, trainer, module):
+        if trainer.is_global_zero:
+            torch.save(self.steps, self.path)
+
+
+class Signal(Callback):
+    """Signals `rank` (or each process) and its `group` in the first micro-batch of `step`."""
+
+    def __init__(self, name: str, step: int, rank: int | None = None, group: bool = True):
+        self.number, self.step, self.rank, self.group = getattr(signal, name), step, rank, group
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if trainer.global_step + 1 == self.step and self.rank in (None, trainer.global_rank):
+            self.step = None
+            os.kill(0 if self.group else os.getpid(), self.number)
+
+
+class KillInWrite(Callback):
+    """From `step` on, `rank` dies by SIGKILL halfway through a checkpoint file."""
+
+    def __init__(self, step: int, rank: int = 0):
+        self.step, self.rank = step, rank
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if trainer.global_step + 1 == self.step and trainer.global_rank == self.rank:
+            torch.save = self.die
+
+    def die(self, contents, file):
+        torch.serialization.save(contents, file)
+        file.truncate(file.tell() // 2)
+        file.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class FillDisk(Callback):
+    """From `step` on, no file may grow past `size` bytes."""
+
+    def __init__(self, step: int, size: int):
+        self.step, self.size = step, size
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if trainer.global_step + 1 == self.step:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (self.size, self.size))
+
+
+class Poison(Callback):
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if trainer.global_step + 1 == self.step:
+            module.model.final_norm.weight.data.fill_(float("nan"))
+
+
+class Shun(Callback):
+    """Keeps all tokens away from the last `experts` experts."""
+
+    def __init__(self, experts: int):
+        self.experts = experts
+
+    def on_train_start(self, trainer, module):
+        for layer in module.model.moe_layers():
+            layer.router.selection_bias[-self.experts :] = -10

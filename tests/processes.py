@@ -1,0 +1,65 @@
+"""Real processes for tests, forked from a server that has already paid for the imports."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["moe_lightning.commands.fit", "moe_lightning.parallel.sharding", "torch.utils.tensorboard"]
+)
+PATIENCE = 180  # seconds; only a hang reaches it
+
+
+def _main(argv, environment, log):
+    os.setsid()
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    from moe_lightning.cli import main
+
+    main(argv)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Job:
+    """`fit` in `processes` processes, each started as a cluster's launcher would start it."""
+
+    def __init__(self, folder, flags, processes=1, environment=None):
+        self.folder = Path(folder)
+        argv = ["fit", *flags, f"--run_dir={folder}", f"--trainer.devices={processes}"]
+        shared = {**os.environ, **(environment or {}), "MASTER_PORT": str(free_port())}
+        self.logs = [Path(f"{folder}.{rank}.log") for rank in range(processes)]
+        self.processes = []
+        for rank, log in enumerate(self.logs):
+            own = {"LOCAL_RANK": str(rank)} if processes > 1 else {}
+            self.processes.append(CONTEXT.Process(target=_main, args=(argv, shared | own, log)))
+            self.processes[-1].start()
+
+    @property
+    def output(self):
+        return "".join(log.read_text() for log in self.logs)
+
+    def wait(self):
+        """The exit statuses, by rank."""
+        deadline = time.monotonic() + PATIENCE
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        statuses = [process.exitcode for process in self.processes]
+        for process in self.processes:
+            process.kill()
+        assert None not in statuses, f"a process hung:\n{self.output}"
+        return statuses
+
+    def finish(self):
+        assert not any(self.wait()), self.output
+        return self.folder
