@@ -101,8 +101,8 @@ def heavy_dropping(seen: Sequence[Observation], arch: Architecture) -> str | Non
     if not shares or not (sick := (torch.stack(shares) > HEAVY_DROPPING).all(0)).any():
         return None
     return (
-        f"heavy dropping in {_layers(sick, arch)}: up to {shares[-1].max():.0%} of the assignments find their "
-        "expert full. Raise --model.arch.moe.capacity_factor or set it to null, or balance more strongly"
+        f"heavy dropping in {_layers(sick, arch)}: up to {shares[-1].max():.0%} of the assignments find "
+        "their expert full. Raise --model.arch.moe.capacity_factor, or balance more strongly"
     )
 
 

@@ -1,4 +1,4 @@
-"""The routes of the probe batch over training, as a run folder keeps them. docs/analysis.md has the format."""
+"""The routes of the probe batch over training, as a run keeps them. docs/analysis.md has the format."""
 
 import warnings
 from collections.abc import Iterator

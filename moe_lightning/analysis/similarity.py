@@ -1,4 +1,4 @@
-"""How alike two experts are, by what they compute. Their weights would differ with the order of their units."""
+"""How alike two experts are, by what they compute. Weights differ with the mere order of the units."""
 
 import torch
 import torch.nn.functional as F

@@ -46,7 +46,7 @@ class Speller:
         return visible(self.utf8(token_id).decode(errors="backslashreplace"))
 
     def pieces(self, token_ids: Sequence[int]) -> list[tuple[str, int]]:
-        """A text cut wherever a token and a character end together: each piece, and how many tokens it has."""
+        """A text cut wherever a token and a character end together: each piece, and its number of tokens."""
         decoder = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")
         pieces, text, tokens = [], "", 0
         for place, token_id in enumerate(token_ids, start=1):

@@ -67,7 +67,7 @@ def domain_specialization(experts: Tensor, domains: Tensor, num_domains: int, nu
 
 
 def vocabulary_specialization(experts: Tensor, token_ids: Tensor, num_experts: int) -> float:
-    """The share of assignments that go to their token id's top_k favourite experts. NaN if all ids are rare."""
+    """The share of assignments that go to their token's top_k favourite experts. NaN if all are rare."""
     seen, groups = token_ids.unique(return_inverse=True)
     chose, sizes = _by_group(experts, groups, len(seen), num_experts)
     frequent = chose[sizes[:, 0] >= MIN_OCCURRENCES]

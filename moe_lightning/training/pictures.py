@@ -117,7 +117,7 @@ def _by_layer(
 
 
 def usage_heat_map(shares: Sequence[Sequence[float]], layers: Sequence[int]) -> np.ndarray:
-    """Layers by experts. TensorBoard re-bins its histograms to 30 buckets; here each expert keeps its cell."""
+    """Layers by experts. TensorBoard re-bins its histograms to 30 buckets; here each expert has a cell."""
     experts = len(shares[0])
     load = np.array(shares) * experts
     scale = _load_scale(load)

@@ -1,0 +1,179 @@
+// The page: what each section shows for the selected layer and expert.
+
+const analysis = JSON.parse(byId("analysis").textContent);
+const { layers, num_experts: numExperts, top_k: topK, knockouts, saturation } = analysis;
+const layerNumbers = layers.map((layer) => layer.layer);
+
+const PALETTE = ["#8ec7f0", "#ffbe7d", "#9bdb8f", "#ff9d9a", "#cbb2ec", "#f4e06d", "#86dcd2", "#d7b5a6"];
+const INTERVENTIONS = {
+  learned: "learned routes",
+  random: "random experts",
+  shuffled: "routes shuffled among tokens",
+};
+
+// Past the palette, steps of the golden angle keep neighbours apart.
+function colourOf(expert) {
+  if (numExperts <= PALETTE.length) return PALETTE[expert];
+  return `hsl(${(expert * 137.5) % 360} 70% ${[80, 70, 88][expert % 3]}%)`;
+}
+
+function selection() {
+  const expert = byId("expert").value;
+  return {
+    index: byId("layer").selectedIndex,
+    expert: expert === "all" ? null : Number(expert),
+    rank: byId("rank").selectedIndex,
+  };
+}
+
+function select(index, expert) {
+  byId("layer").selectedIndex = index;
+  byId("expert").value = expert ?? "all";
+  draw();
+}
+
+function chip(expert, now) {
+  const isSelected = expert === now.expert;
+  const onclick = () => select(now.index, isSelected ? null : expert);
+  const node = element("button", { className: "chip", ariaPressed: isSelected, onclick }, expert);
+  node.style.background = colourOf(expert);
+  return node;
+}
+
+function routedText(text, { index, expert, rank }) {
+  const [experts, weights] = [text.experts[index], text.weights[index]];
+  const colour = (token) => {
+    if (expert == null) return colourOf(experts[token][rank]);
+    return experts[token].includes(expert) ? colourOf(expert) : "transparent";
+  };
+  const describe = (token) => {
+    const routes = experts[token].map((chosen, k) => `\n  expert ${chosen}  ${fixed(weights[token][k], 3)}`);
+    return text.tokens[token] + routes.join("");
+  };
+  const block = element("div", { className: "routed" });
+  let next = 0;
+  for (const piece of text.pieces) {
+    const tokens = range(piece.tokens).map(() => next++);
+    const stripes = tokens.map((token, i) => `${colour(token)} 0 ${(100 * (i + 1)) / tokens.length}%`);
+    const span = element("span", {}, piece.shown);
+    span.style.background = tokens.length > 1 ? `linear-gradient(${stripes})` : colour(tokens[0]);
+    block.append(withTip(span, () => tokens.map(describe).join("\n")));
+    if (piece.text.includes("\n")) block.append("\n");
+  }
+  return [element("h3", {}, text.name), block];
+}
+
+function drawInterventions() {
+  const { learned } = analysis.interventions;
+  const losses = Object.entries(analysis.interventions);
+  const worst = Math.max(...losses.map(([, loss]) => loss - learned));
+  const rows = losses.map(([name, loss]) => {
+    const change = name === "learned" || loss == null || learned == null ? null : loss - learned;
+    const bar = element("div", { className: "bar" });
+    bar.style.width = percent(change > 0 ? change / worst : 0);
+    const label = INTERVENTIONS[name] ?? `${name.replace("_", " ")} in place of top ${topK}`;
+    return [label, fixed(loss, 4), signed(change, 4), bar];
+  });
+  fillTable(byId("interventions"), ["routing", "loss", "change", ""], rows);
+}
+
+function drawLayers(now) {
+  const besideChance = (figure) => (figure ? `${percent(figure.value, 1)} (${percent(figure.chance, 1)})` : "–");
+  const most = `(of ${fixed(Math.log(numExperts))})`;
+  const columns = {
+    layer: (layer) => layer.layer,
+    "maximum violation": (layer) => fixed(layer.max_violation),
+    "dead experts": (layer) => layer.dead_experts,
+    [`usage entropy ${most}`]: (layer) => fixed(layer.usage_entropy),
+    [`router entropy ${most}`]: (layer) => fixed(layer.router_entropy),
+    "largest logit": (layer) => fixed(layer.largest_logit, 1),
+    "vocabulary specialisation (chance)": (layer) => besideChance(layer.vocabulary_specialization),
+    "domain specialisation (chance)": (layer) => besideChance(layer.domain_specialization),
+  };
+  const cells = layers.map((layer) => Object.values(columns).map((cell) => cell(layer)));
+  fillTable(byId("layer-table"), Object.keys(columns), cells).forEach((row, index) => {
+    row.classList.toggle("selected", index === now.index);
+    row.onclick = () => select(index, now.expert);
+  });
+}
+
+function drawExperts(now) {
+  const layer = layers[now.index];
+  const typical = ({ token, share, count }) => {
+    const parts = [element("bdi", {}, token), element("small", {}, percent(share))];
+    return element("span", { className: "typical", title: `${count} occurrences` }, ...parts);
+  };
+  const cells = layer.usage.map((share, expert) => [
+    chip(expert, now),
+    fixed(share * numExperts),
+    signed(knockouts?.increase[now.index][expert], 4),
+    percent(share * topK, 1),
+    element("div", {}, ...layer.typical_tokens[expert].map(typical)),
+  ]);
+  const rows = fillTable(byId("expert-table"), ["expert", "load", "knocked out", "chance", "typical tokens"], cells);
+  if (now.expert == null) return;
+  rows[now.expert].classList.add("selected");
+  byId("expert-table").parentElement.scrollTop = rows[now.expert].offsetTop - 80;
+}
+
+function drawMaps(now) {
+  const layer = layers[now.index];
+  const colours = BLUE_WHITE_RED;
+  const byLayer = { rows: layerNumbers, rowName: "layer", colours, onPick: select, marked: [now.index, now.expert] };
+  const load = layers.map(({ usage }) => usage.map((share) => share * numExperts));
+  heatMap(byId("usage"), { ...byLayer, values: load, stops: [0, 1, Math.max(2, largest(load))], format: fixed });
+  if (knockouts) {
+    const most = largest(knockouts.increase);
+    const format = (value) => signed(value, most < 0.01 ? 4 : 3);
+    heatMap(byId("knockouts"), { ...byLayer, values: knockouts.increase, stops: [-most, 0, most], format });
+  }
+  const pairs = { rows: range(numExperts), rowName: "expert", square: true };
+  const busiest = largest(layer.co_activation);
+  heatMap(byId("co-activation"), {
+    ...pairs,
+    values: layer.co_activation,
+    colours: WHITE_GREEN,
+    stops: [0, busiest / 2, busiest],
+    format: percent,
+  });
+  heatMap(byId("similarity"), { ...pairs, values: layer.similarity, colours, stops: [-1, 0, 1], format: fixed });
+  const chance = topK / numExperts;
+  heatMap(byId("domain-shares"), {
+    values: layer.domain_shares,
+    rows: analysis.sources,
+    rowName: "source",
+    colours,
+    stops: [0, chance, Math.max(Math.min(1, 2 * chance), largest(layer.domain_shares))],
+    format: percent,
+  });
+  if (saturation) {
+    const names = layerNumbers.map((number) => `layer ${number}`);
+    shareCurves(byId("saturation"), { ...saturation, curves: saturation.layers, names, marked: now.index });
+  }
+}
+
+function draw() {
+  const now = selection();
+  byId("tip").hidden = true;
+  for (const node of document.querySelectorAll(".layer-number")) node.textContent = layerNumbers[now.index];
+  byId("legend").replaceChildren(...range(numExperts).map((expert) => chip(expert, now)));
+  byId("texts").replaceChildren(...analysis.texts.flatMap((text) => routedText(text, now)));
+  drawLayers(now);
+  drawExperts(now);
+  drawMaps(now);
+}
+
+const ordinals = ["largest", "2nd largest", "3rd largest"];
+const choices = {
+  layer: layerNumbers,
+  expert: ["all", ...range(numExperts)],
+  rank: range(topK).map((rank) => ordinals[rank] ?? `${rank + 1}th largest`),
+};
+for (const [id, options] of Object.entries(choices)) {
+  byId(id).append(...options.map((option) => new Option(option)));
+  byId(id).onchange = draw;
+}
+document.querySelector(".maps").classList.toggle("wide", numExperts > 32);
+addEventListener("resize", () => drawMaps(selection()));
+drawInterventions();
+draw();

@@ -1,0 +1,160 @@
+"""The whole analysis of a model, as the plain data that the JSON holds and the page shows."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_lightning.analysis import interventions, statistics
+from moe_lightning.analysis.health import RULES, Observation
+from moe_lightning.analysis.probes import ProbeRoutes
+from moe_lightning.analysis.recording import Recording, Windows, mean_loss, padded, record
+from moe_lightning.analysis.similarity import expert_similarity
+from moe_lightning.analysis.spelling import Speller, visible
+from moe_lightning.model.transformer import CausalLM
+
+TYPICAL_TOKENS = 12
+
+# Goes through some items under a description, perhaps with a progress bar.
+Track = Callable[[Sequence[Any], str], Iterable[Any]]
+
+
+def untracked(items: Sequence[Any], _description: str) -> Iterable[Any]:
+    return items
+
+
+def plain(value: Tensor | float | list[Any], digits: int = 4) -> Any:
+    """Rounded, with None for what is not a number."""
+    value = value.tolist() if isinstance(value, Tensor) else value
+    if isinstance(value, list):
+        return [plain(item, digits) for item in value]
+    return round(value, digits) if math.isfinite(value) else None
+
+
+def describe_layers(
+    model: CausalLM, windows: Windows, recording: Recording, sources: int, speller: Speller, seed: int
+) -> list[dict[str, Any]]:
+    """Chance is the same statistic on shuffled routes, which allows for rare tokens and uneven loads."""
+    assert model.arch.moe is not None and windows.sources is not None
+    size, token_ids = model.arch.moe.num_experts, windows.token_ids
+    domains = windows.sources[:, None].expand_as(windows.input_ids)[windows.mask]
+    by_chance, _ = interventions.shuffled(recording.experts, recording.weights, _generator(seed))
+    layers = []
+    for index, (layer, number) in enumerate(zip(model.moe_layers(), model.arch.moe_layers, strict=True)):
+        experts, both = recording.experts[index], (recording.experts[index], by_chance[index])
+        shares = statistics.usage(experts, size)
+        vocabulary = [statistics.vocabulary_specialization(routes, token_ids, size) for routes in both]
+        domain = [statistics.domain_specialization(routes, domains, sources, size) for routes in both]
+        typical = [
+            [
+                {"id": i, "token": speller.label(i), "share": plain(share), "count": n}
+                for i, share, n in tokens
+            ]
+            for tokens in statistics.typical_tokens(experts, token_ids, size, TYPICAL_TOKENS)
+        ]
+        layers.append(
+            {
+                "layer": number,
+                "usage": plain(shares, 6),
+                "max_violation": plain(shares.max() * size - 1),
+                "dead_experts": int((shares == 0).sum()),
+                "usage_entropy": plain(statistics.entropy(shares)),
+                "router_entropy": plain(recording.router_entropy[index]),
+                "largest_logit": plain(recording.largest_logit[index]),
+                "co_activation": plain(statistics.co_activation(experts, size), 3),
+                "similarity": plain(expert_similarity(layer.experts, recording.inputs[index]), 3),
+                "vocabulary_specialization": _beside_chance(*vocabulary),
+                "domain_specialization": _beside_chance(*domain) if sources > 1 else None,
+                "domain_shares": plain(statistics.domain_shares(experts, domains, sources, size)),
+                "typical_tokens": typical,
+            }
+        )
+    return layers
+
+
+def _beside_chance(value: float, chance: float) -> dict[str, float] | None:
+    return {"value": plain(value), "chance": plain(chance)} if math.isfinite(value) else None
+
+
+def _generator(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed % 2**64)
+
+
+def findings(model: CausalLM, recording: Recording) -> dict[str, str]:
+    """The diagnoses that need no training step."""
+    assert model.arch.moe is not None
+    counts = [statistics.counts(experts, model.arch.moe.num_experts) for experts in recording.experts]
+    seen = [Observation(torch.stack(counts), recording.largest_logit)]
+    return {rule.__name__: message for rule in RULES if (message := rule(seen, model.arch))}
+
+
+def saturation(model: CausalLM, step: int, probes: Sequence[ProbeRoutes]) -> dict[str, Any] | None:
+    """Each probe before `step` against `model`, whose own routes end the curve."""
+    assert model.arch.moe is not None
+    earlier = [routes for routes in probes if routes.step < step]
+    if not earlier:
+        return None
+    input_ids, moe = earlier[-1].input_ids, model.arch.moe
+    final = record(model, Windows(input_ids)).experts
+    curve = {
+        routes.step: [statistics.agreement(*pair) for pair in zip(routes.experts, final, strict=True)]
+        for routes in [*earlier, ProbeRoutes(step, input_ids, final)]
+        if torch.equal(routes.input_ids, input_ids) and routes.experts.shape == final.shape
+    }
+    layers = [plain(list(values)) for values in zip(*curve.values(), strict=True)]
+    return {"steps": list(curve), "layers": layers, "chance": moe.top_k / moe.num_experts}
+
+
+def route_text(model: CausalLM, speller: Speller, name: str, token_ids: Sequence[int]) -> dict[str, Any]:
+    """A text longer than the context is read in windows, one after another."""
+    rows = torch.tensor(token_ids).split(model.arch.context_length)
+    recording = record(model, Windows(padded([row.tolist() for row in rows])))
+    weights, order = recording.weights.sort(dim=-1, descending=True, stable=True)
+    pieces = speller.pieces(token_ids)
+    return {
+        "name": name,
+        "tokens": [speller.label(token_id) for token_id in token_ids],
+        "pieces": [{"text": text, "shown": visible(text), "tokens": tokens} for text, tokens in pieces],
+        "experts": recording.experts.gather(-1, order).tolist(),
+        "weights": plain(weights, 3),
+    }
+
+
+def intervene(
+    model: CausalLM, windows: Windows, learned: Recording, seed: int, track: Track = untracked
+) -> dict[str, float | None]:
+    """The loss on `windows`, by intervention. `learned` is their recording."""
+    moe = model.arch.moe
+    assert moe is not None
+    random = interventions.random_experts(learned.experts.shape, moe.num_experts, _generator(seed))
+    shuffled = interventions.shuffled(learned.experts, learned.weights, _generator(seed))
+    changes = {
+        "random": interventions.replaying(model, random, learned.weights),
+        "shuffled": interventions.replaying(model, *shuffled),
+    }
+    for top_k in interventions.other_top_ks(moe):
+        if interventions.follows_top_k(model, top_k):
+            changes[f"top_{top_k}"] = interventions.with_top_k(model, top_k)
+    losses = {"learned": learned.loss}
+    for name in track(list(changes), "overruling the routers"):
+        with changes[name]:
+            losses[name] = mean_loss(model, windows)
+    return {name: plain(loss, 8) for name, loss in losses.items()}
+
+
+def knock_out_each(model: CausalLM, windows: Windows, track: Track = untracked) -> dict[str, Any]:
+    """An expert that no token of `windows` chose is not measured."""
+    assert model.arch.moe is not None
+    learned = record(model, windows)
+    increase = torch.full((len(learned.experts), model.arch.moe.num_experts), torch.nan, dtype=torch.float64)
+    used = [(layer, e) for layer, experts in enumerate(learned.experts) for e in experts.unique().tolist()]
+    for layer, expert in track(used, "knocking out experts"):
+        with interventions.knocked_out(model, layer, expert):
+            increase[layer, expert] = mean_loss(model, windows) - learned.loss
+    return {
+        "tokens": int(windows.mask.sum()),
+        "val_loss": plain(learned.loss, 8),
+        "increase": plain(increase, 6),
+    }

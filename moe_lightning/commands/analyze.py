@@ -1,0 +1,169 @@
+"""What a run's experts learned, whether its routing is healthy, and what that routing is worth."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from moe_lightning.analysis import page, report
+from moe_lightning.analysis.probes import ProbeStore
+from moe_lightning.analysis.recording import Windows, evenly, record
+from moe_lightning.analysis.spelling import Speller
+from moe_lightning.commands.output import print_fields, print_json, printable
+from moe_lightning.commands.parsing import verb_parser
+from moe_lightning.commands.run_data import add_data_flags, given_data_flags, open_run_data
+from moe_lightning.data.settings import DataSettings
+from moe_lightning.data.tokenizers import Tokenizer, tokenizer_from_dict
+from moe_lightning.data.windows import ValidationWindows
+from moe_lightning.errors import UserError
+from moe_lightning.model.architecture import require
+from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.loading import default_device, load_model
+
+MAX_TOKENS = 2**20  # every route is held in memory
+MAX_TEXT_TOKENS = 4096  # every route is in the page
+KNOCKOUT_BUDGET = 2**19  # tokens, over all knock-outs
+SAMPLES, SAMPLE_TOKENS = 8, 256
+
+
+def parse(argv: list[str]) -> Any:
+    parser = verb_parser("analyze", __doc__, json=True, allow=True)
+    parser.add_argument("run", help="A run folder or a checkpoint.")
+    parser.add_argument(
+        "--text", action="append", default=[], help="A text to colour by expert. Repeat for several."
+    )
+    parser.add_argument(
+        "--sources", nargs="+", metavar="SOURCE", help="Domains to compare, in place of the validation data."
+    )
+    parser.add_argument("--output", help="The page; the JSON goes beside it. Null: RUN/analysis.html.")
+    parser.add_argument(
+        "--knockout_tokens",
+        type=int,
+        help=f"Tokens that score each knock-out. 0: none. Null: {KNOCKOUT_BUDGET:,} shared among them.",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="Of the random and the shuffled routes.")
+    parser.add_argument("--device", default=default_device(), help="Where the model runs.")
+    add_data_flags(parser)
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str]) -> None:
+    args = parse(argv)
+    require((args.knockout_tokens or 0) >= 0, "--knockout_tokens must be 0 or more")
+    checkpoint = Checkpoint(args.run)
+    arch, run = checkpoint.arch, run_folder(checkpoint)
+    if arch.moe is None:
+        raise UserError(
+            f"{args.run} is a dense model: it has no routing to analyse. "
+            "Use validate for its loss, or upcycle to give it experts"
+        )
+    output = Path(args.output).expanduser() if args.output else default_output(checkpoint)
+    page.check_destination(output)
+    tokenizer = tokenizer_from_dict(checkpoint.tokenizer)
+    texts = [(f"text {n}", encode_text(tokenizer, text)) for n, text in enumerate(args.text, start=1)]
+    model = load_model(checkpoint, args.allow, args.device)
+    validation, sources = open_windows(checkpoint, given_data_flags(argv, args), args.sources)
+
+    windows, speller = Windows.spread_over(validation), Speller(tokenizer)
+    learned = record(model, windows)
+    knockout_tokens = args.knockout_tokens
+    if knockout_tokens is None:
+        knockout_tokens = max(1, KNOCKOUT_BUDGET // (len(arch.moe_layers) * arch.moe.num_experts))
+    few = Windows.spread_over(validation, knockout_tokens) if knockout_tokens else None
+    probes = list(ProbeStore(run).read(until=checkpoint.step)) if run else []
+    diagnosis = (checkpoint.training or {}).get("callbacks", {}).get("Diagnosis", {})
+    analysis = {
+        "run": str(args.run),
+        "steps": checkpoint.step,
+        "num_experts": arch.moe.num_experts,
+        "top_k": arch.moe.top_k,
+        "router": arch.moe.router.class_path,
+        "sources": sources,
+        "val_tokens": int(windows.mask.sum()),
+        "seed": args.seed,
+        "findings": report.findings(model, learned),
+        "training_findings": diagnosis.get("findings", {}),
+        "interventions": report.intervene(model, windows, learned, args.seed, with_progress),
+        "knockouts": few and report.knock_out_each(model, few, with_progress),
+        "saturation": report.saturation(model, checkpoint.step, probes),
+        "layers": report.describe_layers(model, windows, learned, len(sources), speller, args.seed),
+        "texts": [report.route_text(model, speller, *text) for text in texts or samples(validation, sources)],
+    }
+    written = page.write(output, analysis)
+    if args.json:
+        print_json(written)
+    else:
+        print_summary(written)
+
+
+def run_folder(checkpoint: Checkpoint) -> Path | None:
+    folder = checkpoint.path.absolute().parent
+    return folder.parent if folder.name == "checkpoints" else None
+
+
+def default_output(checkpoint: Checkpoint) -> Path:
+    run, name = run_folder(checkpoint), checkpoint.path.stem
+    if run is not None and name == "last":
+        return run / "analysis.html"
+    return (run or checkpoint.path.parent) / f"analysis-{name}.html"
+
+
+def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
+    try:
+        token_ids = tokenizer.encode(text)
+    except UserError as error:
+        raise UserError(f"--text: {error}") from None
+    require(token_ids, "--text is empty. Give it a few words, or leave it out")
+    require(
+        len(token_ids) <= MAX_TEXT_TOKENS,
+        f"--text has {len(token_ids):,} tokens, and the page shows at most {MAX_TEXT_TOKENS:,}. Shorten it",
+    )
+    return token_ids
+
+
+def open_windows(
+    checkpoint: Checkpoint, flags: dict[str, Any], sources: list[str] | None
+) -> tuple[ValidationWindows, list[str]]:
+    if sources:
+        require("source" not in flags, "--sources and --data.source both name the data. Leave one out")
+        flags["source"] = dict.fromkeys(sources, 1)
+    if "source" in flags:
+        flags.setdefault("val_tokens", DataSettings.val_tokens)
+    require(
+        (flags.get("val_tokens") or 0) <= MAX_TOKENS,
+        f"analyze reads at most {MAX_TOKENS:,} tokens. Lower --data.val_tokens",
+    )
+    data: Any = open_run_data(checkpoint, flags)
+    data.val_tokens = min(data.val_tokens or MAX_TOKENS, MAX_TOKENS)
+    return data.val_dataloader().dataset.windows, data.val_names
+
+
+def samples(validation: ValidationWindows, names: list[str]) -> list[tuple[str, list[int]]]:
+    chosen = evenly(len(names), SAMPLES).tolist()
+    return [(names[source], validation.sources[source][:SAMPLE_TOKENS].tolist()) for source in chosen]
+
+
+def with_progress(items: Sequence[Any], description: str) -> Iterable[Any]:
+    console = Console(stderr=True)
+    return track(items, description, console=console, transient=True, disable=not console.is_terminal)
+
+
+def print_summary(analysis: dict[str, Any]) -> None:
+    losses = analysis["interventions"]
+    print(f"validation loss on {analysis['val_tokens']:,} tokens")
+    for name, loss in losses.items():
+        change = (
+            ""
+            if name == "learned" or None in (loss, losses["learned"])
+            else f"  {loss - losses['learned']:+.4f}"
+        )
+        print(f"  {name:<9} {'not finite' if loss is None else f'{loss:.4f}'}{change}")
+    print()
+    for message in analysis["findings"].values() or ["no collapse, dead experts or exploding logits"]:
+        print(f"on this data: {printable(message)}")
+    for finding in analysis["training_findings"].values():
+        print(printable(f"in training, at step {finding['step']}: {finding['message']}"))
+    print()
+    print_fields({"page": analysis["report"], "json": page.json_path(Path(analysis["report"]))})
