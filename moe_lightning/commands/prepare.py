@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from moe_lightning.commands.layering import find_config, merge, read_config
 from moe_lightning.commands.output import print_fields, print_json
 from moe_lightning.commands.parsing import verb_parser
 from moe_lightning.data.corpus import Corpus, StoredSource, open_corpus
@@ -11,8 +12,14 @@ from moe_lightning.errors import UserError
 
 def main(argv: list[str]) -> None:
     parser = verb_parser("prepare", __doc__, json=True)
+    parser.add_argument(
+        "-c", "--config", action="append", default=[], help="Take the data settings of this config."
+    )
     parser.add_class_arguments(DataSettings, "data")
-    args = parser.parse_args(argv)
+    merged: dict[str, Any] = {}
+    for name in parser.parse_args(argv).config:
+        merge(merged, read_config(find_config(name)))
+    args = parser.parse_args(argv, namespace=parser.parse_object({"data": merged.get("data") or {}}))
     settings = DataSettings(**args.data.as_dict())
     if settings.stream:
         raise UserError(

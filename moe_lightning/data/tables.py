@@ -62,16 +62,19 @@ def table_records(file: IO[str], name: str, source: Source) -> Iterator[tuple[in
             yield line, dict(zip(keys, row, strict=False))
 
 
-def _chunks(file: IO[str], name: str) -> Iterator[IO[str]]:
+def _chunks(file: IO[str], name: str) -> Iterator[list[str]]:
     """Whole lines, many at a time, without ever reading one past the limit."""
     line = 1
     while text := file.read(records.CHUNK_CHARACTERS):
-        line += text.count("\n")
         rest = file.readline(records.MAX_RECORD_CHARACTERS + 1)
+        text += rest
+        # splitlines is the quicker, but it also breaks at form feeds and the like.
+        other_breaks = any(mark in text for mark in "\v\f\x1c\x1d\x1e\x85\u2028\u2029")
+        lines = io.StringIO(text).readlines() if other_breaks else text.splitlines(keepends=True)
+        line += len(lines)
         if len(rest) > records.MAX_RECORD_CHARACTERS:
-            raise records.too_large(f"{name}, line {line}")
-        line += 1
-        yield io.StringIO(text + rest)
+            raise records.too_large(f"{name}, line {line - 1}")
+        yield lines
 
 
 def _rows(lines: Iterable[str], name: str, header: Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:

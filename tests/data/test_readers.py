@@ -116,6 +116,10 @@ def test_a_cell_that_reads_text_is_not_a_header(write, read):
         read("a.csv")
 
 
+def test_only_a_line_end_ends_a_row(write, read):
+    assert read(write("a.csv", "id,text\n1,a\fb\u2028c\n")) == ["a\fb\u2028c"]
+
+
 def test_quotes_can_be_plain_text(write, read):
     write("a.tsv", 'id\ttext\n1\t"Go," he said\n2\t"\n')
     with pytest.raises(UserError, match=r"line 2: .*--data\.quoting=false"):

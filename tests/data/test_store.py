@@ -41,6 +41,14 @@ def test_prepare_reports_what_it_found(write, prepare, capsys):
     assert "share            0.7500" in capsys.readouterr().out
 
 
+def test_prepare_takes_a_config_and_flags_win_over_it(write, capsys):
+    write("run/a.jsonl", ["abc", "d"])
+    write("run/mine.yaml", "data: {source: a.jsonl, tokenizer: byte, separator: ''}\ntrainer: {max_steps: 3}")
+    run(["prepare", "--data.tokenizer=char", "--config", "run/mine.yaml", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert (report["tokens"], report["vocab_size"]) == (4, 4)
+
+
 def test_prepare_imports_no_heavy_library_and_prints_nothing_else(write):
     script = "import sys; from moe_lightning.cli import main; main(); print(*sys.modules)"
     command = [sys.executable, "-c", script, "prepare", "--data.source", write("a.jsonl", ["abc"])]
