@@ -1,0 +1,97 @@
+"""A study with every setting resolved: what each arm trains, and how large it is."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from moe_lightning.model.accounting import measure
+from moe_lightning.model.architecture import TWIN_TOLERANCE, Architecture
+from moe_lightning.study.definition import ArmDefinition, Protocol
+
+
+def total_twin(arch: Architecture) -> Architecture:
+    """The dense twin, with its feed-forward widened until it has as many parameters as the whole MoE."""
+    twin = arch.dense_twin()
+    size = measure(twin).total_parameters
+    per_unit = measure(dataclasses.replace(twin, d_ff=twin.d_ff + 1)).total_parameters - size
+    exact = twin.d_ff + (measure(arch).total_parameters - size) / per_unit
+    aligned = 8 * round(exact / 8)  # as for experts: an odd width would slow this arm for no reason
+    return dataclasses.replace(
+        twin, d_ff=aligned if abs(aligned - exact) <= TWIN_TOLERANCE * exact else round(exact)
+    )
+
+
+@dataclass(frozen=True)
+class Arm:
+    definition: ArmDefinition
+    values: dict[str, Any]  # a complete `fit` config
+    size: dict[str, int]  # under the names of summary.json
+    tokens_per_step: int
+    matched_total: int | None = None  # of the MoE that a total twin stands in for
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def arch(self) -> Architecture:
+        return Architecture.from_dict(self.values["model"]["arch"])
+
+    @property
+    def steps(self) -> int:
+        return self.values["trainer"]["max_steps"]
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.tokens_per_step
+
+    @property
+    def rate_key(self) -> str:
+        return "muon_lr" if self.values["model"]["optim"]["name"] == "muon" else "lr"
+
+    @property
+    def rate(self) -> float:
+        return self.values["model"]["optim"][self.rate_key]
+
+    def config(self, seed: int, rate: float, steps: int) -> dict[str, Any]:
+        values = copy.deepcopy(self.values)
+        values["seed_everything"] = seed
+        values["model"]["optim"][self.rate_key] = rate
+        values["trainer"]["max_steps"] = steps
+        return values
+
+    def describe(self) -> str:
+        arch = self.arch
+        if arch.moe is None:
+            return f"dense, hidden {arch.d_ff}"
+        shared = f" + {arch.moe.shared_experts} shared" if arch.moe.shared_experts else ""
+        return f"top {arch.moe.top_k} of {arch.moe.num_experts}{shared}, hidden {arch.d_expert}"
+
+
+@dataclass(frozen=True)
+class Study:
+    title: str
+    arms: list[Arm]
+    baseline: Arm
+    protocol: Protocol
+    data_sha256: str | None  # None for a stream, as is the next
+    corpus_tokens: int | None
+
+    @property
+    def seeds(self) -> list[int]:
+        assert self.protocol.seeds is not None
+        return self.protocol.seeds
+
+    @property
+    def challengers(self) -> list[Arm]:
+        return [arm for arm in self.arms if arm is not self.baseline]
+
+    def match(self, arm: Arm) -> tuple[str, float]:
+        """Which parameter count `arm` is meant to share, and by what fraction it is off.
+
+        A total twin is held against its MoE, and every other arm against the baseline.
+        """
+        if arm.matched_total is not None:
+            return "total", arm.size["total_parameters"] / arm.matched_total - 1
+        return "active", arm.size["active_parameters"] / self.baseline.size["active_parameters"] - 1

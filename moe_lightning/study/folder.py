@@ -1,0 +1,99 @@
+"""The files of a study folder, and the rule that its runs all belong to one study."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from moe_lightning.errors import UserError
+from moe_lightning.runs.atomic import write_text
+from moe_lightning.study.arms import Arm, Study
+from moe_lightning.training.resuming import LOCATION, differences
+
+FORMAT_VERSION = 1
+OURS = ("results.json", "results.md", "report.html", "plot.png", "arms", "equal_time", "budgets", "tuning")
+
+
+def identity(study: Study) -> dict[str, Any]:
+    """All that makes a finished run a run of this study. Seeds, budgets and arms may be added later."""
+
+    def settings(arm: Arm) -> dict[str, Any]:
+        values = {**arm.values, "seed_offset": arm.definition.seed_offset}
+        data = values["data"]
+        if study.data_sha256 is not None and not isinstance(data["source"], dict):
+            values["data"] = {key: value for key, value in data.items() if key not in LOCATION}
+        return {key: value for key, value in values.items() if key not in ("run_dir", "seed_everything")}
+
+    return json.loads(  # as it will read back
+        json.dumps(
+            {
+                "data_sha256": study.data_sha256,
+                "baseline": study.baseline.name,
+                "learning_rates": study.protocol.learning_rates,
+                "tuning_seeds": study.protocol.tuning_seeds,
+                "equal_time": study.protocol.equal_time,
+                "arms": {arm.definition.folder_name: settings(arm) for arm in study.arms},
+            }
+        )
+    )
+
+
+class StudyFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.manifest = self.path / "study.json"
+
+    @classmethod
+    def named_after(cls, name: str, study: Study) -> "StudyFolder":
+        """The same study always gets the same folder, so the same command continues it."""
+        digest = hashlib.sha256(json.dumps(identity(study), sort_keys=True).encode()).hexdigest()
+        return cls(Path("runs", f"compare-{name}-{digest[:8]}"))
+
+    def check(self, study: Study) -> dict[str, Any]:
+        """Refuse a folder that holds something else. Returns its manifest, with this study's arms added."""
+        now = identity(study)
+        if not self.manifest.exists():
+            taken = (*OURS, "config.yaml", "checkpoints")
+            if self.path.is_file() or any((self.path / name).exists() for name in taken):
+                raise UserError(f"{self.path} holds something other than a study. Choose another --run_dir")
+            return {"format_version": FORMAT_VERSION, "machines": [], **now}
+        try:
+            earlier = json.loads(self.manifest.read_text(encoding="utf-8"))
+            version = earlier["format_version"]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{self.manifest} is not a study's. Choose another --run_dir") from None
+        if version != FORMAT_VERSION:
+            raise UserError(f"{self.manifest} has format version {version}. Upgrade moe-lightning")
+        changes = [(key, earlier[key], now[key]) for key in now if key != "arms" and earlier[key] != now[key]]
+        for name in now["arms"]:
+            if name in earlier["arms"]:
+                found = differences(earlier["arms"][name], now["arms"][name])
+                changes += [(f"{key} of arm {name}", old, new) for key, old, new in found]
+        for key, old, new in changes:
+            raise UserError(
+                f"{key} was {old!r:.70} when the runs in {self.path} began, and is now {new!r:.70}. "
+                "Restore it, or use another --run_dir"
+            )
+        return {**earlier, "arms": now["arms"] | earlier["arms"]}
+
+    @contextmanager
+    def claimed(self, study: Study, machine: dict[str, Any] | None) -> Iterator[list[dict[str, Any]]]:
+        """Be the only writer. Yields the machines that have trained its runs, with `machine` if it will."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            raise UserError(f"another process is running the study in {self.path}. Wait for it") from None
+        try:
+            manifest = self.check(study)
+            if machine and machine not in manifest["machines"]:
+                manifest["machines"].append(machine)
+            write_text(self.manifest, json.dumps(manifest, indent=2) + "\n")
+            yield manifest["machines"]
+        finally:
+            lock.release()

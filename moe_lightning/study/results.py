@@ -1,0 +1,190 @@
+"""From a study's finished runs to results.json, from which every other form of the verdict is made."""
+
+import dataclasses
+import math
+import os
+import platform
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from moe_lightning import __version__
+from moe_lightning.study.arms import Arm, Study
+from moe_lightning.study.caveats import caveats
+from moe_lightning.study.conduct import Pace, work_left
+from moe_lightning.study.schedule import Run, Schedule
+from moe_lightning.study.statistics import Difference, cost_to_reach, paired_difference
+
+FORMAT_VERSION = 1
+
+
+def describe_machine(threads: int | None) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "cpu": next(models, platform.processor() or platform.machine()),
+        "threads": threads or torch.get_num_threads(),
+        "system": platform.system(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "lightning": metadata.version("lightning"),
+        "moe_lightning": __version__,
+    }
+
+
+def portable(value: Any) -> Any:
+    """Paths below the working folder as relative ones, so that results can be passed on."""
+    if isinstance(value, dict):
+        return {portable(key): portable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [portable(item) for item in value]
+    return value.removeprefix(f"{Path.cwd()}{os.sep}") if isinstance(value, str) else value
+
+
+def describe_plan(study: Study) -> dict[str, Any]:
+    """The part of the results that is known before any run."""
+
+    def describe(arm: Arm) -> dict[str, Any]:
+        count, mismatch = study.match(arm)
+        return {
+            "model": arm.describe(),
+            **arm.size,
+            "match": {"parameters": count, "off_by": mismatch},
+            "steps": arm.steps,
+            "tokens": arm.tokens,
+            "passes": study.corpus_tokens and arm.tokens / study.corpus_tokens,
+            "overrides": portable(arm.definition.overrides),
+            "twin": arm.definition.twin,
+            "seeds": [seed + arm.definition.seed_offset for seed in study.seeds],
+        }
+
+    return {
+        "format_version": FORMAT_VERSION,
+        "title": study.title,
+        "baseline": study.baseline.name,
+        **dataclasses.asdict(study.protocol),
+        "data_sha256": study.data_sha256,
+        "corpus_tokens": study.corpus_tokens,
+        "arms": {arm.name: describe(arm) for arm in study.arms},
+    }
+
+
+def describe_work(schedule: Schedule, paces: dict[str, Pace], slots: int) -> dict[str, Any]:
+    """The plan, with what is left of it and how long that should take."""
+    plan, left = describe_plan(schedule.study), work_left(schedule, paces)
+    for name, arm in plan["arms"].items():
+        arm["estimated_train_seconds"] = arm["steps"] * paces[name].step_seconds
+    work = {"run_dir": str(schedule.root), "runs_left": len(left), "estimated_seconds": sum(left) / slots}
+    return plan | work
+
+
+def mean_of(runs: Sequence[Run], key: str) -> float | None:
+    """None unless every run has the figure: a mean over the survivors would hide those that diverged."""
+    values = [(run.summary or {}).get(key) for run in runs]
+    return None if None in values else fmean(value for value in values if value is not None)
+
+
+def complete(runs: Iterable[Run | None]) -> list[Run]:
+    """All of `runs`, or none if one of them could not be scheduled."""
+    listed = list(runs)
+    return [run for run in listed if run] if all(listed) else []
+
+
+def describe_runs(runs: list[Run], timed: bool) -> dict[str, Any]:
+    """One run for each seed."""
+    clock = ("train_seconds",) if timed else ()
+    return {
+        "runs": [portable(str(run.path)) for run in runs],
+        "val_losses": [run.loss for run in runs],
+        "diverged": {str(run.seed): run.divergence for run in runs if run.divergence},
+        "val_loss": mean_of(runs, "val_loss"),
+        "val_bits_per_byte": mean_of(runs, "val_bits_per_byte"),
+        "trained_tokens": mean_of(runs, "tokens"),
+        "train_seconds": mean_of(runs, "train_seconds") if timed else None,
+        "curves": [
+            {key: [point[key] for point in summary["history"]] for key in ("tokens", *clock, "val_loss")}
+            for run in runs
+            if (summary := run.summary)
+        ],
+    }
+
+
+def compare_runs(ours: list[Run], theirs: list[Run]) -> dict[str, Any]:
+    return paired_difference([run.loss for run in ours], [run.loss for run in theirs])._asdict()
+
+
+def describe_arm(schedule: Schedule, arm: Arm) -> dict[str, Any]:
+    study, timed = schedule.study, schedule.study.protocol.equal_time
+    runs = complete(schedule.reported(arm, seed) for seed in study.seeds)
+    first = next((run for run in runs if run.summary), runs[0])
+    shown = first.summary or {}
+    result = {
+        **describe_runs(runs, timed),
+        "learning_rate": first.rate,
+        "tuning": [
+            {"learning_rate": rate, "val_loss": loss if math.isfinite(loss) else None}
+            for rate, loss in schedule.tuning_losses(arm).items()
+        ],
+        "tokens_per_second": mean_of(runs, "tokens_per_second") if timed else None,
+        **{key: mean_of(runs, key) for key in ("peak_memory_bytes", "max_violation", "dead_experts")},
+        "devices": sorted({summary["device"] for run in runs if (summary := run.summary)}),
+        # Expert 3 of one seed has nothing to do with expert 3 of another, so these are one run's.
+        "shown": {
+            "seed": first.seed,
+            "moe_layers": arm.arch.moe_layers,
+            **{key: shown.get(key) for key in ("expert_usage", "sample")},
+        },
+        "difference": Difference(0.0, (0.0, 0.0), "baseline")._asdict(),
+        "at_equal_time": None,
+    }
+    if arm is study.baseline:
+        return result
+    baseline = complete(schedule.reported(study.baseline, seed) for seed in study.seeds)
+    result["difference"] = compare_runs(runs, baseline)
+    if timed and (matched := complete(schedule.equal_time(arm, seed) for seed in study.seeds)):
+        result["at_equal_time"] = {**describe_runs(matched, timed), "difference": compare_runs(runs, matched)}
+    return result
+
+
+def baseline_needs(arm: dict[str, Any], baseline: dict[str, Any], budgets: list[dict[str, Any]]) -> Any:
+    """How many times an arm's tokens, FLOPs and seconds the baseline needs for the arm's loss, or None."""
+    if arm["val_loss"] is None:
+        return None
+    ended = [budget for budget in budgets if budget["val_loss"] is not None]
+
+    def times(key: str) -> float | None:
+        if arm[key] is None:
+            return None
+        cost = cost_to_reach(arm["val_loss"], [(budget[key], budget["val_loss"]) for budget in ended])
+        return cost and cost / arm[key]
+
+    tokens = times("trained_tokens")
+    if tokens is None:
+        return None
+    flops = tokens * baseline["flops_per_token"] / arm["flops_per_token"]
+    return {"tokens": tokens, "flops": flops, "seconds": times("train_seconds")}
+
+
+def gather(schedule: Schedule, command: str, machines: list[dict[str, Any]]) -> dict[str, Any]:
+    study, results = schedule.study, describe_plan(schedule.study)
+    arms = results["arms"]
+    for arm in study.arms:
+        arms[arm.name] |= describe_arm(schedule, arm)
+    baseline = arms[study.baseline.name]
+    budgets = [baseline, *(arm["at_equal_time"] for arm in arms.values() if arm["at_equal_time"])]
+    for multiple in study.protocol.budgets:
+        runs = complete(schedule.budget(multiple, seed) for seed in study.seeds)
+        budgets.append(describe_runs(runs, study.protocol.equal_time))
+    keys = ("runs", "val_losses", "diverged", "val_loss", "trained_tokens", "train_seconds")
+    distinct = {tuple(budget["runs"]): {key: budget[key] for key in keys} for budget in budgets}
+    results["baseline_budgets"] = sorted(distinct.values(), key=lambda each: each["trained_tokens"] or 0)
+    for arm in arms.values():
+        needs = baseline_needs(arm, baseline, results["baseline_budgets"])
+        arm["baseline_needs"] = None if arm is baseline else needs
+    results |= {"command": command, "machines": machines}
+    return {**results, "caveats": caveats(results), "baseline_config": portable(study.baseline.values)}
