@@ -69,8 +69,21 @@ def grouped_experts(
     return Combine.apply(computed, weights, assignments, tokens, rows)
 
 
+def lone_token_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights) -> Tensor:
+    """In decoding there is nothing to sort, and no call to make for the experts that were not chosen."""
+    chosen = experts[0].tolist()
+
+    def linear(inputs: Tensor, matrices: Tensor, biases: Tensor | None) -> Tensor:
+        y = torch.stack([torch.mv(matrices[e], row) for e, row in zip(chosen, inputs.unbind(), strict=True)])
+        return y if biases is None else y + biases[chosen]
+
+    return weights.to(x.dtype) @ feed_forward(x.expand(len(chosen), -1), networks, linear)
+
+
 def sorted_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights) -> Tensor:
     """For any device, dtype and width. On a CPU `grouped_mm` is the same loop, without Python in it."""
+    if not torch.is_grad_enabled() and not torch.compiler.is_compiling() and len(x) == 1:
+        return lone_token_experts(x, experts, weights, networks)
     native = x.is_cpu and suits_grouped_mm(networks.w_out, x.dtype)
     return grouped_experts(x, experts, weights, networks, native)
 

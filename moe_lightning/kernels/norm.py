@@ -32,8 +32,16 @@ class RowNorm(torch.autograd.Function):
         return d_x.add_((grad @ weight[:, None]).mul_(scale), alpha=1 / len(weight)), d_weight, None
 
 
+def is_lone_row(x: Tensor, weight: Tensor) -> bool:
+    alone = x.numel() == weight.numel() and not torch.is_grad_enabled()
+    return alone and x.is_cpu and x.dtype == weight.dtype == torch.float32
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Over the last dimension, in at least float32."""
+    if not torch.compiler.is_compiling() and is_lone_row(x, weight):  # in decoding, calls are the whole cost
+        mean_square = torch.linalg.vector_norm(x).item() ** 2 / x.shape[-1]
+        return (x * weight).mul_((mean_square + eps) ** -0.5)
     exact = torch.promote_types(x.dtype, torch.float32)
     if x.dtype != exact or weight.dtype != exact:
         return rms_norm(x.to(exact), weight.to(exact), eps).to(x.dtype)

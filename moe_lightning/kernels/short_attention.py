@@ -142,7 +142,9 @@ def short_attention(
     batch, time, _ = x.shape
     tokens = x.flatten(0, 1).T
     qkv = weight @ tokens if bias is None else torch.addmm(bias[:, None], weight, tokens)
-    angles = None if rotation is None else torch.stack([t.squeeze(-2).mT for t in rotation])
+    angles = (
+        None if rotation is None else torch.stack([t.squeeze(-2).mT for t in (rotation.cos, rotation.sin)])
+    )
     q, k, v = SplitHeads.apply(qkv.view(sum(heads), -1, batch, time), heads, angles, *norm)
     if heads[1] < heads[0]:
         k, v = (t.repeat_interleave(heads[0] // heads[1], dim=0) for t in (k, v))

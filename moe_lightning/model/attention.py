@@ -50,7 +50,8 @@ class Attention(nn.Module):
         super().__init__()
         self.layer = layer
         self.d_head = arch.d_head
-        self.widths = [arch.n_heads * arch.d_head, arch.kv_heads * arch.d_head, arch.kv_heads * arch.d_head]
+        self.heads = [arch.n_heads, arch.kv_heads, arch.kv_heads]
+        self.widths = [heads * arch.d_head for heads in self.heads]
         self.scale = (arch.d_head if arch.attention_scale == "head_dim" else arch.d_model) ** -0.5
         self.dropout = arch.dropout_at("attention")
         self.qkv = linear(arch, "qkv", arch.d_model, sum(self.widths), arch.qkv_bias)
@@ -68,11 +69,12 @@ class Attention(nn.Module):
     ) -> Tensor:
         plain_causal = visible is None and cache is None and not (self.training and self.dropout)
         if plain_causal and x.shape[1] <= MAX_TIME and trains_on_cpu(x):
-            heads = [width // self.d_head for width in self.widths]
             norm = (
                 QKNorm(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps) if self.qk_norm else QKNorm()
             )
-            attended = short_attention(x, self.qkv.weight, self.qkv.bias, heads, norm, rotation, self.scale)
+            attended = short_attention(
+                x, self.qkv.weight, self.qkv.bias, self.heads, norm, rotation, self.scale
+            )
         else:
             attended = self.attend(x, rotation, visible, cache)
         return self.output(attended)
@@ -81,15 +83,15 @@ class Attention(nn.Module):
         self, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
     ) -> Tensor:
         """[batch, time, d_model] -> [batch, time, heads * d_head]"""
-        q, k, v = self.qkv(x).split(self.widths, dim=-1)
+        qkv = self.qkv(x).view(*x.shape[:2], sum(self.heads), self.d_head)
+        q, k, v = qkv.split_with_sizes(self.heads, dim=2)  # [batch, time, heads, d_head]
         if self.qk_norm == "full":
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k, v = (t.unflatten(-1, (-1, self.d_head)) for t in (q, k, v))  # [batch, time, heads, d_head]
-        if self.qk_norm == "head":
+            q, k = self.q_norm(q.flatten(2)).view_as(q), self.k_norm(k.flatten(2)).view_as(k)
+        elif self.qk_norm == "head":
             q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(self.layer, k, v)
         attended = F.scaled_dot_product_attention(

@@ -1,6 +1,7 @@
 """Sampling continuations, with a key-value cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -28,7 +29,19 @@ def sample(
     return torch.multinomial(probs, 1, generator=generator)[:, 0]
 
 
-@torch.no_grad()
+@contextmanager
+def evaluating(model: CausalLM) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    # Inference mode makes each small operation cheaper, but FSDP cannot train on weights gathered in it.
+    alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    try:
+        with torch.inference_mode() if alone else torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
 def generate(
     model: CausalLM,
     prompts: Sequence[Sequence[int]],
@@ -66,9 +79,7 @@ def generate(
     cache = KVCache(min(context, tokens.shape[1])) if use_cache else None
     stopped = torch.zeros(len(prompts), dtype=torch.bool, device=device)
 
-    was_training = model.training
-    model.eval()
-    try:
+    with evaluating(model):
         for end in range(start, start + max_new_tokens):
             if end > context:
                 cache = None
@@ -85,8 +96,6 @@ def generate(
                 stopped |= tokens[:, end] == stop_id
                 if stopped.all():
                     break
-    finally:
-        model.train(was_training)
     continuations: list[list[int]] = tokens[:, start:].tolist()
     return [
         row[: row.index(stop_id)] if stop_id is not None and stop_id in row else row for row in continuations

@@ -40,13 +40,11 @@ def gram_steps(gram: Tensor, steps: int, normalize: bool) -> Tensor:
     if normalize:
         squared_norm = gram.diagonal(dim1=1, dim2=2).sum(-1).clamp_(min=SMALLEST_NORM**2)[:, None, None]
         gram = gram / squared_norm
+    q = gram  # replaced by the first factor
     for step in range(steps):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        if step == 0:
-            q = factor
-        else:
-            q = torch.bmm(factor, q)
+        q = torch.bmm(factor, q) if step else factor
         if step < steps - 1:
             gram = torch.bmm(torch.bmm(factor, gram), factor)
     return q.mul_(squared_norm.rsqrt_()) if normalize else q

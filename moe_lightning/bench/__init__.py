@@ -1,0 +1,1 @@
+"""Speed and memory, beside the dense twin, the reference loop and transformers."""

@@ -1,0 +1,69 @@
+"""Clocks and memory gauges."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+# An arm this many times as slow as the first needs only a few rounds to show it.
+FAR_BEHIND, FEW_ROUNDS = 2.5, 3
+
+
+def seconds_for(run: Callable[[], Any], device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    start = time.perf_counter()
+    run()
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter() - start
+
+
+def race(arms: dict[str, Callable[[], Any]], rounds: int, device: torch.device) -> dict[str, list[float]]:
+    """Each arm's seconds in each round. They take turns, so a machine's changing speed touches all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in arms}
+    running = list(arms)
+    for number in range(rounds):
+        for name in running if number % 2 == 0 else reversed(running):
+            seconds[name].append(seconds_for(arms[name], device))
+        if number + 1 == FEW_ROUNDS:
+            limit = FAR_BEHIND * statistics.median(seconds[running[0]])
+            running = [name for name in running if min(seconds[name]) <= limit]
+    return seconds
+
+
+def quartiles(values: list[float]) -> list[float]:
+    return statistics.quantiles(values, n=4, method="inclusive") if len(values) > 1 else values * 3
+
+
+def peak_bytes(run: Callable[[], Any], device: torch.device) -> int | None:
+    """The most that tensors took during one call, above what they took before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    if device.type != "cpu":
+        run()
+        return None
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    assert profile.kineto_results is not None
+    changes = [(e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate((size for _, size in sorted(changes)), initial=0))
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s in the best of several square products, which grow until one takes 10 ms."""
+    size = 128
+    while True:
+        a = torch.randn(size, size, device=device, dtype=dtype)
+        best = min(seconds_for(lambda: a @ a, device) for _ in range(10))  # noqa: B023
+        if best > 0.01 or size == 8192:
+            return 2 * size**3 / best
+        size *= 2

@@ -1,0 +1,114 @@
+"""Time our model beside its dense twin, the reference loop and transformers, on one device.
+
+It times standard shapes, or with --config or any --model.arch flag, that model. No data is read.
+"""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from moe_lightning.bench.cases import CPU_SHAPES, GPU_SHAPES, VOCABULARY, Case
+from moe_lightning.bench.contest import WORKLOADS, run_contest
+from moe_lightning.bench.report import describe_setup, format_contest, format_setup
+from moe_lightning.bench.timing import matmul_rate
+from moe_lightning.commands.layering import lookup
+from moe_lightning.commands.output import print_json
+from moe_lightning.commands.settings import Settings, read_settings
+from moe_lightning.errors import UserError
+from moe_lightning.kernels.allocator import keep_freed_memory
+from moe_lightning.model.architecture import require
+from moe_lightning.training.trainer import precision_name
+
+SHAPES_BATCH_SIZE = 16
+
+
+def add_flags(parser: Any) -> None:
+    parser.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=list(WORKLOADS),
+        help="What to time. By default all, but scaling only for the standard shapes.",
+    )
+    parser.add_argument("--shapes", nargs="+", help="Each as width,expert_hidden,experts,top_k[,batch_size].")
+    parser.add_argument("--repeats", type=int, default=7, help="Rounds in which the contenders take turns.")
+    parser.add_argument(
+        "--default_allocator", action="store_true", help="Leave malloc as it is, which fit does not."
+    )
+
+
+def choose_device(accelerator: str) -> torch.device:
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator == "cpu" or (accelerator == "auto" and present is None):
+        return torch.device("cpu")
+    if present is None or accelerator not in ("auto", "gpu", present.type):
+        raise UserError(f"there is no device for trainer.accelerator={accelerator} here. Use auto or cpu")
+    return present
+
+
+def read_cases(settings: Settings) -> tuple[list[Case], bool]:
+    """The models to time, and whether they are the standard ones."""
+    given, trainer, model = settings.arguments, settings.values["trainer"], settings.model
+    device, shapes = choose_device(trainer["accelerator"]), settings.config.shapes
+    case = Case(
+        replace(settings.arch, vocab_size=settings.arch.vocab_size or VOCABULARY),
+        settings.datamodule.batch_size,
+        device,
+        precision_name(trainer),
+        model.optim,
+        model.backend,
+        model.compiles,
+        model.activation_checkpointing,
+    )
+    if given.files or any(lookup(flag, "model.arch") for flag in given.flags):
+        require(
+            not shapes, "--shapes stands in for a config. Leave out either it, or --config and --model.arch"
+        )
+        return [case], False
+    if not any(word.startswith("--data.batch_size") for word in given.rest):
+        case = replace(case, batch_size=SHAPES_BATCH_SIZE)
+    if device.type == "cuda" and trainer["precision"] is None:
+        case = replace(case, precision="bf16-true")  # transformers' grouped_mm is slow on float32 weights
+    standard = GPU_SHAPES if device.type == "cuda" else CPU_SHAPES
+    return [case.with_shape(shape) for shape in shapes or standard], not shapes
+
+
+def plan(parts: list[str], cases: list[Case]) -> list[tuple[str, Case]]:
+    contests = []
+    for part in dict.fromkeys(parts):
+        chosen = cases[0].scaled() if part == "scaling" else cases
+        if part == "layer":
+            chosen = [
+                replace(c, skewed=skew) for c in cases for skew in (False, True) if c.arch.moe or not skew
+            ]
+        contests += [(part, case) for case in chosen]
+    require(contests, "scaling varies the number of experts, and this model has none")
+    return contests
+
+
+def main(argv: list[str]) -> None:
+    settings = read_settings(argv, "bench", __doc__, add_flags)
+    flags = settings.config
+    require(flags.repeats >= 1, f"--repeats must be at least 1, not {flags.repeats}")
+    cases, standard = read_cases(settings)
+    first = cases[0]
+    scales = standard and first.device.type == "cpu"  # the GPU's shapes are too large to grow tenfold
+    contests = plan(flags.parts or [part for part in WORKLOADS if scales or part != "scaling"], cases)
+
+    keeps_memory = not flags.default_allocator and keep_freed_memory()
+    rate = matmul_rate(first.device, first.product_dtype)
+    setup, results = describe_setup(first, rate, keeps_memory), []
+    stream = sys.stderr if flags.json else sys.stdout
+    print(format_setup(setup), file=stream, flush=True)
+    for part, case in contests:
+        try:
+            results.append(run_contest(part, case, flags.repeats, rate))
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"the contenders for {part} {case.shape} do not fit the device. Lower --data.batch_size"
+            ) from error
+        print(f"\n{format_contest(results[-1])}", file=stream, flush=True)
+    if flags.json:
+        print_json({**setup, "results": results})

@@ -1,0 +1,132 @@
+"""What `bench` reports and refuses. No test depends on how fast anything is."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from moe_lightning import cli
+from moe_lightning.bench import contest, timing
+from moe_lightning.bench.cases import Case
+from moe_lightning.commands import bench
+from moe_lightning.errors import UserError
+from moe_lightning.kernels import backends
+from moe_lightning.model.accounting import measure
+from moe_lightning.model.architecture import Architecture
+
+CPU = torch.device("cpu")
+TINY = Architecture(vocab_size=50, d_model=16, n_layers=1, context_length=8, d_ff=16)
+FLAGS = ["--repeats=2", "--data.batch_size=2", "--trainer.accelerator=cpu", "--default_allocator"]
+SMALL = [
+    f"--model.arch.{key}={getattr(TINY, key)}" for key in ("d_model", "n_layers", "context_length", "d_ff")
+]
+PEERS = {f"transformers {name}" for name in ("eager", "grouped_mm", "batched_mm")}
+
+
+def results(capsys, *flags):
+    cli.run(["bench", "--json", *FLAGS, *flags])
+    return json.loads(capsys.readouterr().out)["results"]
+
+
+def test_a_config_is_timed_beside_twin_reference_and_transformers(capsys):
+    pytest.importorskip("transformers")
+    found = results(capsys, *SMALL, "--model.optim.name=muon")
+    assert [(r["part"], r["skewed"]) for r in found] == [
+        ("layer", False),
+        ("layer", True),
+        ("step", False),
+        ("decode", False),
+    ]
+    for result in found:
+        assert set(result["arms"]) == {"ours", "dense", "reference", *PEERS}
+        assert (result["shape"], result["backend"]) == ("16,8,8,2", "sorted")
+        for arm in result["arms"].values():
+            assert 0 < arm["quartiles"][0] <= arm["seconds"] <= arm["quartiles"][1]
+            assert arm["tokens_per_second"] == pytest.approx(result["tokens"] / arm["seconds"])
+    assert found[1]["max_violation"] > found[0]["max_violation"]
+
+
+def test_a_model_that_transformers_lacks_is_timed_without_it(capsys):
+    pytest.importorskip("transformers")
+    cli.run(["bench", *FLAGS, *SMALL, "--model.arch.positions=learned", "--parts", "step"])
+    rows = capsys.readouterr().out.splitlines()[-4:]
+    assert [row.split()[0] for row in rows] == ["ours", "dense", "reference", "transformers"]
+    assert "not timed" in rows[-1] and "positions" in rows[-1]
+
+
+def test_without_transformers_a_shape_is_still_timed(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    (result,) = results(capsys, "--shapes", "16,8,4,2,1", "--parts", "step", "--trainer.precision=bf16-mixed")
+    assert result["tokens"] == 128 and set(result["arms"]) == {"ours", "dense", "reference"}
+    assert "moe-lightning[transformers]" in result["left_out"]["transformers"]
+
+
+def test_a_dense_model_has_no_twin(capsys):
+    pytest.importorskip("transformers")
+    for result in results(capsys, *SMALL, "--model.arch.moe=null"):
+        assert set(result["arms"]) == {"ours", "transformers"}
+
+
+def test_scaling_holds_the_active_parameters_and_counts_the_optimisers_memory():
+    cases = Case(TINY, 2, CPU).scaled()
+    assert [(case.shape, case.tokens) for case in cases] == [
+        ("16,8,8,2", 16),
+        ("16,8,32,2", 16),
+        ("16,8,128,2", 16),
+        ("16,8,8,2", 160),
+    ]
+    arms = contest.run_contest("scaling", cases[2], 1, 1e9)["arms"]
+    # Weights, gradients and AdamW's two moments, in float32.
+    assert arms["ours"]["peak_memory_bytes"] == pytest.approx(
+        16 * measure(cases[2].arch).total_parameters, rel=0.1
+    )
+
+
+@pytest.mark.parametrize("part", ["layer", "step"])
+def test_a_wrong_fast_path_is_not_timed(part, monkeypatch):
+    monkeypatch.setitem(
+        backends.BACKENDS, "sorted", lambda *inputs: backends.reference_experts(*inputs) * 0.5
+    )
+    case = Case(Architecture.from_dict(TINY.to_dict() | {"zero_init_outputs": True}), 2, CPU)
+    with pytest.raises(UserError, match="disagrees"):
+        contest.run_contest(part, case, 1, 1e9)
+
+
+def test_peak_memory_is_the_most_held_at_once():
+    def run():
+        first = torch.empty(1000)
+        torch.empty(3000)
+        torch.empty(2000)
+        return first
+
+    assert timing.peak_bytes(run, CPU) == 4 * 4000
+
+
+def test_arms_take_turns_and_one_far_behind_stops_early(monkeypatch):
+    calls = []
+    monkeypatch.setattr(timing, "seconds_for", lambda run, device: run())
+    arms = {
+        name: lambda name=name, cost=cost: calls.append(name) or cost
+        for name, cost in zip("abc", (1, 2, 9), strict=True)
+    }
+    assert timing.race(arms, 5, CPU) == {"a": [1] * 5, "b": [2] * 5, "c": [9] * 3}
+    assert "".join(calls) == "abccbaabcbaab"
+
+
+@pytest.mark.parametrize(
+    "flags, named",
+    [
+        (["--shapes", "128x256"], "width,expert_hidden"),
+        (["--shapes", "16,8,2,4"], "top_k"),
+        (["--shapes", "16,8,4,2", "--config", "quickstart"], "--shapes"),
+        (["--repeats=0"], "--repeats"),
+        (["--parts", "everything"], "--parts"),
+        (["--trainer.accelerator=tpu"], "accelerator"),
+        (["--model.arch.moe=null", "--parts", "scaling"], "experts"),
+        (["--model.backend=fast", "--shapes", "16,8,4,2,1"], "model.backend"),
+    ],
+)
+def test_mistakes_are_named(flags, named):
+    with pytest.raises(UserError, match=named):
+        bench.main([*FLAGS, *flags])
