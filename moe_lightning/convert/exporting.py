@@ -1,5 +1,6 @@
 """From our model to transformers'."""
 
+import shutil
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -87,6 +88,8 @@ def export_run(run: str | Path, folder: str | Path) -> tuple["PreTrainedModel", 
             theirs.save_pretrained(staging)
         except SafetensorError as error:
             raise UserError(f"cannot write the weights to {folder} ({error}). Free some space") from error
+        for weights in staging.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+            shutil.copymode(staging / "config.json", weights)
         export_tokenizer(tokenizer, model.arch.context_length).save_pretrained(staging)
     return theirs, difference
 

@@ -59,7 +59,7 @@ def starting_config(arch: Architecture, load_weight: float = 0.0) -> dict[str, A
 
     An MoE is balanced by a Switch loss of `load_weight`, and if its scores are sigmoids by the sign bias.
     """
-    balancers: dict[str, Any] = {"load": None, "bias": None}
+    balancers: dict[str, Any] = {}
     if load_weight:
         balancers["load"] = {"class_path": "SwitchLoss", "init_args": {"weight": load_weight}}
     if arch.moe is not None and arch.moe.router.score == "sigmoid":
@@ -71,5 +71,6 @@ def starting_config(arch: Architecture, load_weight: float = 0.0) -> dict[str, A
             "optim": {"name": "adamw", "lr": 5e-5, "weight_decay": 0.0},
         },
         "data": {"batch_size": 2, "val_tokens": 4096},
+        "monitor": {"sample_tokens": 32, "probe_tokens": 512},
         "trainer": {"max_steps": 200, "gradient_clip_val": 1.0},
     }

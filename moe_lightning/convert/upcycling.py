@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import yaml
 from torch import Tensor
 
 from moe_lightning.convert.agreement import logit_difference
+from moe_lightning.convert.families import choose_family
 from moe_lightning.convert.folders import require_free, starting_config, write_run
 from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.model.accounting import skeleton
@@ -18,7 +18,6 @@ from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConf
 from moe_lightning.model.routers import Router
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.checkpoint import Checkpoint
-from moe_lightning.runs.folder import CONFIG_HEADER, RunFolder
 from moe_lightning.runs.loading import load_model
 from moe_lightning.seeding import seeded
 
@@ -104,26 +103,23 @@ def upcycle_run(run: str | Path, new: str | Path, **options: Any) -> tuple[Causa
     dense = load_model(checkpoint)
     model = upcycle(dense, **options)
     difference = logit_difference(model, dense)
+    if _export_refusal(dense.arch) is None and (refusal := _export_refusal(model.arch)):
+        warnings.warn(f"unlike {run}, {new} will not export: {refusal}", SetupWarning, stacklevel=2)
 
     assert model.arch.moe is not None
     config = starting_config(model.arch, LOAD_WEIGHT if model.arch.moe.router.score == "softmax" else 0)
-    _inherit(config, RunFolder(checkpoint.path.absolute().parent.parent))
+    if checkpoint.training is not None:  # it was trained here: train on in the same way
+        before = checkpoint.training["config"]
+        config.update(data=before["data"], monitor=before["monitor"])
+        config["model"].update(arch=model.arch.to_dict(), optim=before["model"]["optim"])
+        config["trainer"] = {key: before["trainer"][key] for key in INHERITED_TRAINER_KEYS}
     write_run(new, model, checkpoint.tokenizer, config)
     return model, difference
 
 
-def _inherit(config: dict[str, Any], parent: RunFolder) -> None:
-    """Train on as the dense run did, if its checkpoint still lies in its folder."""
-    text = parent.config.read_bytes() if parent.config.is_file() else b""
-    if not text.startswith(CONFIG_HEADER.encode()):
-        return
+def _export_refusal(arch: Architecture) -> str | None:
     try:
-        before = yaml.safe_load(text)
-        data, optim, trainer = before["data"], before["model"]["optim"], before["trainer"]
-        context_length = before["model"]["arch"]["context_length"]
-        trainer = {key: trainer[key] for key in INHERITED_TRAINER_KEYS if key in trainer}
-    except (yaml.YAMLError, KeyError, TypeError) as error:
-        raise UserError(f"{parent.config} is damaged or incomplete. Mend it, or move it away") from error
-    config.update(data=data, trainer=trainer)
-    config["model"]["optim"] = optim
-    config["model"]["arch"]["context_length"] = context_length
+        choose_family(arch)
+    except UserError as error:
+        return str(error).partition("\n")[0]
+    return None

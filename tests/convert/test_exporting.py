@@ -172,7 +172,7 @@ def test_folder_with_files_is_left_alone_and_an_empty_one_is_filled(ours, as_run
     (out / "config.json").unlink()
     monkeypatch.chdir(out)
     cli.run(["export", run, "."])
-    assert "model.safetensors" in os.listdir()
+    assert os.stat("model.safetensors").st_mode == os.stat("config.json").st_mode
     assert not any(name.startswith(".") for name in os.listdir())
 
 

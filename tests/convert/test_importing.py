@@ -12,6 +12,7 @@ from moe_lightning import UserError, cli, load
 from moe_lightning.convert import pretrained
 from moe_lightning.convert.exporting import to_transformers
 from moe_lightning.data.tokenizers import ByteTokenizer
+from moe_lightning.errors import SetupWarning
 
 EXACT = [
     ("llama", {}),
@@ -121,12 +122,13 @@ def test_feature_we_would_ignore_is_refused_before_any_weight(model_type, settin
     assert_refused(folder, tmp_path, named)
 
 
-def test_sliding_window_is_accepted_within_the_window(theirs, folder, ids, tmp_path, capsys):
+def test_sliding_window_is_accepted_within_the_window(theirs, folder, ids, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_LIGHTNING_DEBUG", "1")  # leaves warnings to pytest
     source = theirs("mixtral", sliding_window=24, router_jitter_noise=0.1)
     source.save_pretrained(folder)
     assert_refused(folder, tmp_path, "--context_length=24", "--context_length=25")
-    model = imported(folder, tmp_path, "--context_length=24")
-    assert "warning: router_jitter_noise" in capsys.readouterr().err
+    with pytest.warns(SetupWarning, match="router_jitter_noise"):
+        model = imported(folder, tmp_path, "--context_length=24")
     torch.testing.assert_close(model(ids).logits, source(ids).logits, atol=1e-4, rtol=0)
 
 

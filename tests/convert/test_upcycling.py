@@ -5,7 +5,7 @@ import torch
 
 from moe_lightning import UserError, cli, load
 from moe_lightning.convert.exporting import to_transformers
-from moe_lightning.convert.upcycling import upcycle
+from moe_lightning.convert.upcycling import upcycle, upcycle_run
 from moe_lightning.errors import SetupWarning
 
 GPT = {"activation": "gelu", "ffn_bias": True, "norm": "layernorm", "positions": "learned", "head_bias": True}
@@ -42,6 +42,12 @@ def test_top_1_keeps_the_function_and_warns_that_its_router_cannot_learn(ours, i
 @pytest.mark.parametrize(("qk_norm", "name"), [(None, "mixtral"), ("head", "qwen3_moe"), ("full", "olmoe")])
 def test_upcycled_model_exports(qk_norm, name, ours):
     assert to_transformers(upcycle(ours(moe=None, qk_norm=qk_norm))).config.model_type == name
+
+
+@pytest.mark.parametrize(("qk_norm", "warns"), [(None, True), ("head", False)])
+def test_layout_that_will_not_export_is_warned_of(qk_norm, warns, ours, as_run, tmp_path, recwarn):
+    upcycle_run(as_run(ours(moe=None, qk_norm=qk_norm)), tmp_path / "new", every=2)
+    assert any("will not export" in str(warning.message) for warning in recwarn) == warns
 
 
 def test_noise_is_relative_to_each_matrix_and_differs_between_experts(ours):
