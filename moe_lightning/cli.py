@@ -4,6 +4,8 @@ import os
 import sys
 
 from moe_lightning import __version__
+from moe_lightning.commands.output import hush_libraries
+from moe_lightning.commands.startup import import_verb
 from moe_lightning.errors import UserError
 
 VERBS = {
@@ -36,14 +38,11 @@ def run(argv: list[str]) -> None:
     elif argv[0] not in VERBS:
         raise UserError(f"there is no verb {argv[0]!r}. Choose from: {', '.join(VERBS)}")
     else:
-        from moe_lightning.commands.output import hush_libraries
-        from moe_lightning.commands.startup import import_verb
-
-        hush_libraries()
         import_verb(argv[0]).main(argv[1:])
 
 
 def main(argv: list[str] | None = None) -> None:
+    hush_libraries()
     try:
         run(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants

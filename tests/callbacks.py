@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+import subprocess
 
 import torch
 from lightning.pytorch import Callback
@@ -43,7 +44,11 @@ class Signal(Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if trainer.global_step + 1 == self.step and self.rank in (None, trainer.global_rank):
             self.step = None
-            os.kill(0 if self.group else os.getpid(), self.number)
+            # From outside, as a scheduler would: loader workers obey a SIGTERM from their own parent.
+            target = -os.getpgrp() if self.group else os.getpid()
+            subprocess.run(
+                ["bash", "-c", f"kill -{self.number:d} -- {target}"], start_new_session=True, check=True
+            )
 
 
 class KillInWrite(Callback):

@@ -81,6 +81,10 @@ def build_trainer(settings: Settings) -> Trainer:
 def fit(settings: Settings, trainer: Any, run_dir: str | None, cleanup: ExitStack) -> None:
     values, module, data = settings.values, settings.model, settings.datamodule
     folder = None if run_dir is None else RunFolder(run_dir)
+    # An existing folder is locked before it is read. A new one is made only once the settings have passed.
+    existed = folder is not None and folder.path.exists()
+    if folder is not None and existed and trainer.is_global_zero:
+        cleanup.enter_context(folder.locked())
     start, resume = starting_point(folder, values["init_from"])
     prepare_data(settings, start)
     if start is not None and resume is None:
@@ -89,8 +93,10 @@ def fit(settings: Settings, trainer: Any, run_dir: str | None, cleanup: ExitStac
 
     folder = folder or new_folder(settings, trainer)
     values["run_dir"] = str(folder.path.absolute())
-    if trainer.is_global_zero:
+    if not existed and trainer.is_global_zero:
         cleanup.enter_context(folder.locked())
+        if folder.has_checkpoint:
+            raise UserError(f"another process has just trained in {folder.path}. Choose another run_dir")
     windows = data.batch_size * trainer.accumulate_grad_batches * trainer.world_size
     record = {"config": values, "data_sha256": data.data_sha256, "windows_per_step": windows}
     earlier = (resume and resume.training) or {}

@@ -5,6 +5,7 @@ bring back an MoE with default settings for `moe.top_k=2` after `moe=null`.
 """
 
 import copy
+import glob
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -78,12 +79,16 @@ def locate(source: Any, beside: Path = Path()) -> Any:
     if isinstance(source, list):
         return [locate(part, beside) for part in source]
     if isinstance(source, dict):
-        return {
-            key: locate(value, beside) if key.endswith("source") else value for key, value in source.items()
-        }
+        mix = {}
+        for name, entry in source.items():
+            options = {"source": name, **(entry if isinstance(entry, dict) else {"weight": entry})}
+            mix[name] = options | {
+                key: locate(options[key], beside) for key in ("source", "val_source") if key in options
+            }
+        return mix
     if isinstance(source, str) and source not in ("", "python-stdlib", "char", "byte", "bpe"):
         for folder in (Path(), beside):
-            if (folder / source).exists() or (not Path(source).is_absolute() and any(folder.glob(source))):
+            if (folder / source).exists() or glob.glob(source, root_dir=folder, recursive=True):
                 return str((folder / source).absolute())
     return source
 

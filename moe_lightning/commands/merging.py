@@ -65,19 +65,17 @@ def add_architecture(parser: Parser) -> None:
 def check_architecture(values: Any) -> Architecture:
     """Refuses unknown keys and wrong types by name."""
 
-    def check(cls: type, where: str, given: Any, nested: str) -> tuple[dict[str, Any], Any]:
+    def check(cls: type, where: str, given: Any, *unchecked: str) -> dict[str, Any]:
         if not isinstance(given, dict):
             raise UserError(f"{where} must hold `key: value` settings, not {given!r}")
         parser = Parser()
-        parser.add_class_arguments(cls, where, skip={nested}, instantiate=False)
-        checked = parser.parse_object(
-            {f"{where}.{key}": value for key, value in given.items() if key != nested}
-        )
-        return checked[where].as_dict(), given.get(nested, {})
+        parser.add_class_arguments(cls, where, skip=set(unchecked), instantiate=False)
+        flags = {f"{where}.{key}": value for key, value in given.items() if key not in unchecked}
+        return given | parser.parse_object(flags)[where].as_dict()
 
-    arch, moe = check(Architecture, "model.arch", values, "moe")
-    if moe is not None:
-        moe, router = check(MoEConfig, "model.arch.moe", moe, "router")
-        router, init_args = check(RouterConfig, "model.arch.moe.router", router, "init_args")
-        moe["router"] = {**router, "init_args": init_args or {}}
-    return Architecture.from_dict({**arch, "moe": moe})
+    arch = check(Architecture, "model.arch", values, "moe")
+    if arch.get("moe", {}) is not None:
+        moe = arch["moe"] = check(MoEConfig, "model.arch.moe", arch.get("moe", {}), "router")
+        where = "model.arch.moe.router"
+        moe["router"] = check(RouterConfig, where, moe.get("router", {}), "class_path", "init_args")
+    return Architecture.from_dict(arch)

@@ -3,9 +3,20 @@
 import argparse
 from typing import Any, NoReturn
 
-from jsonargparse import ArgumentParser
+import yaml
+from jsonargparse import ArgumentParser, get_loader, set_dumper, set_loader
 
 from moe_lightning.errors import UserError
+
+
+def load_value(text: str) -> Any:
+    """A flag's value as YAML, except that `###` or `---`, which are nothing to YAML, stay text."""
+    value = get_loader("yaml")(text)
+    return text if value is None and text.strip() not in ("null", "Null", "NULL", "~") else value
+
+
+set_loader("flags", load_value, exceptions=(yaml.YAMLError,))
+set_dumper("flags", lambda values: yaml.safe_dump(values, sort_keys=False))
 
 
 def one_line(message: str) -> str:
@@ -25,7 +36,7 @@ class Parser(ArgumentParser):
     """A jsonargparse parser whose complaints are UserErrors. Flags must be spelt in full."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{"allow_abbrev": False, **kwargs})
+        super().__init__(*args, **{"allow_abbrev": False, "parser_mode": "flags", **kwargs})
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:  # jsonargparse tries alternatives, and catches its own error type

@@ -50,6 +50,8 @@ class RouterConfig:
 
     def __post_init__(self) -> None:
         name = "model.arch.moe.router"
+        require(isinstance(self.class_path, str), f"{name}.class_path must name a class")
+        require(isinstance(self.init_args, dict), f"{name}.init_args must hold `key: value` arguments")
         require_positive(self, name, "scale", "temperature", "groups", "top_groups")
         require(self.noise >= 0, f"{name}.noise must be 0 or more, not {self.noise}")
         require(

@@ -23,6 +23,7 @@ class Sums(Metric):
 
     def __init__(self, *shape: int) -> None:
         super().__init__(sync_on_compute=False, compute_with_cache=False)
+        del self.compute  # torchmetrics' wrapper would squeeze the results of a model with one MoE layer
         self.add_state("sums", torch.zeros(shape, dtype=torch.float64, device="cpu"), dist_reduce_fx="sum")
 
     def update(self, values: Tensor) -> None:

@@ -217,7 +217,7 @@ class LanguageModelModule(LightningModule):
         self.validation = self._evaluation.result()
         self.reshard()
         for name in ("loss", "perplexity", "bits_per_byte"):  # for callbacks such as EarlyStopping
-            self.log(f"val/{name}", self.validation[f"val_{name}"], logger=False)
+            self.log(f"val/{name}", self.validation[f"val_{name}"], logger=self.trainer.state.fn != "fit")
 
     def reshard(self) -> None:
         """FSDP keeps the embeddings and the head whole after a forward pass, for a backward pass to come."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import require
@@ -101,8 +102,15 @@ def trainer_overrides(trainer: dict[str, Any]) -> dict[str, Any]:
     if "strategy" in overrides and trainer["accelerator"] == "auto" and not on_cuda:
         overrides["accelerator"] = "cpu"  # Apple's GPU has no collectives
     precision = precision_name(trainer)
-    if precision == "16-mixed" and not on_cuda:  # Lightning would quietly switch to bfloat16
-        raise UserError("trainer.precision=16-mixed needs a CUDA device. Use bf16-mixed")
+    on_cpu = (
+        overrides.get("accelerator", trainer["accelerator"]) == "cpu" or not torch.accelerator.is_available()
+    )
+    if precision == "16-mixed" and on_cpu:  # Lightning would quietly switch to bfloat16
+        require(not trainer["plugins"], "on a CPU, trainer.plugins cannot go with 16-mixed. Use bf16-mixed")
+        overrides |= {
+            "precision": None,
+            "plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")),
+        }
     if (
         precision.startswith("bf16")
         and on_cuda

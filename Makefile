@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+MOE := $(BIN)/python -m moe_lightning
+
+.PHONY: train test lint test-browser test-gpu bench bench-gpu bench-data compare install
+
+# Flags go in ARGS: make train ARGS="--data.source my.txt"
+train: $(READY)
+	@$(MOE) fit --config configs/quickstart.yaml $(ARGS)
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@echo "Installing into .venv. This happens once, and takes a few minutes."
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[test]"
+	@touch $@
+
+test: lint
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+# Needs chromium on PATH.
+test-browser: $(READY)
+	$(BIN)/python -m pytest -m browser $(ARGS)
+
+test-gpu: $(READY)
+	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA device')"
+	$(BIN)/python -m pytest -m gpu $(ARGS)

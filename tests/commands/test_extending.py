@@ -1,0 +1,51 @@
+"""Runs the very examples of docs/extending.md."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe_lightning import UserError, load
+from moe_lightning.cli import run
+from tests.readers import curve, summary
+
+PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+
+
+def test_the_documented_router_and_balancer_train_and_load_only_with_leave(
+    small_flags, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", PAGE, re.DOTALL):
+        Path(name).write_text(code)
+    flags = re.findall(r"--model\.\S+", re.search(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1])
+    run(["fit", *small_flags, *flags, "--run_dir=run"])
+    raw, weighted = (
+        curve(tmp_path / "run", tag)[0][1] for tag in ("aux/importance", "aux/importance_weighted")
+    )
+    assert raw > 0 and weighted == pytest.approx(0.05 * raw)
+
+    for module in ("cosine_router", "importance_loss"):
+        del sys.modules[module]
+    for attempt in (
+        lambda: load("run"),
+        lambda: load("run", allow=["cosine"]),
+        lambda: run(["generate", "run"]),
+        lambda: run(["validate", "run"]),
+        lambda: run(["fit", "--init_from=run"]),
+    ):
+        with pytest.raises(UserError, match="--allow"):
+            attempt()
+        assert "cosine_router" not in sys.modules
+
+    model, tokenizer = load("run", allow=["cosine_router.CosineRouter"])
+    router = model.moe_layers()[0].router
+    assert type(router).__name__ == "CosineRouter" and router.project.out_features == 8
+    assert model(torch.tensor([tokenizer.encode("fox")])).routings[0].logits.abs().max() <= router.sharpness
+    capsys.readouterr()
+    run(["validate", "run", "--allow", "cosine_router"])
+    assert f"{summary(tmp_path / 'run')['val_loss']:.4f}" in capsys.readouterr().out
+    assert "importance_loss" not in sys.modules

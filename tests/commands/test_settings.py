@@ -1,0 +1,118 @@
+import pytest
+import yaml
+
+from moe_lightning import UserError
+from moe_lightning.cli import run
+from moe_lightning.commands.settings import read_settings
+from moe_lightning.errors import SetupWarning
+from tests.readers import summary
+
+
+def config(tmp_path, text, name="config.yml"):
+    (tmp_path / name).write_bytes(text.encode())
+    return f"--config={tmp_path / name}"
+
+
+def test_a_config_saved_on_windows_with_1e_3_gives_a_float(tmp_path):
+    settings = read_settings([config(tmp_path, "\ufeffmodel:\r\n  optim: {lr: 1e-3}\r\n")])
+    assert settings.model.optim.lr == 0.001
+    assert list(settings.model.balancers) == ["load"]
+
+
+def test_balancers_merge_by_name_across_files_and_flags(tmp_path):
+    second = config(tmp_path, "model: {balancers: {z: {class_path: ZLoss}}}")
+    flags = [
+        "--model.balancers.usage.weight=1e-1",
+        "--model.balancers.entropy=null",
+        "--model.balancers.b=SignBias",
+    ]
+    assert read_settings(["--config=wide_top2", second, *flags]).values["model"]["balancers"] == {
+        "usage": {"class_path": "UsageMSE", "init_args": {"weight": 0.1}},
+        "z": {"class_path": "ZLoss", "init_args": {"weight": 0.001}},
+        "b": {"class_path": "SignBias", "init_args": {"rate": 0.001}},
+    }
+
+
+@pytest.mark.parametrize(
+    "flags, d_ff", [(["--model.arch.moe.d_expert=100"], 200), (["--model.arch.d_ff=70"], 70)]
+)
+def test_moe_null_gives_the_twin_unless_a_flag_sets_the_width(flags, d_ff):
+    module = read_settings(["--config=tiny_top2", *flags, "--model.arch.moe=null"]).model
+    assert (module.arch.moe, module.arch.d_ff, module.balancers) == (None, d_ff, {})
+
+
+def test_the_printed_config_is_complete_and_reads_back(tmp_path, capsys):
+    flags = ["--config=tied_moe", "--model.arch.moe.router.class_path=HashRouter"]
+    with pytest.raises(SystemExit):
+        read_settings([*flags, "--print_config"])
+    printed = capsys.readouterr().out
+    assert yaml.safe_load(printed)["model"]["arch"]["moe"]["router"]["score"] == "softmax"
+    assert read_settings([config(tmp_path, printed)]).values == read_settings(flags).values
+
+
+def test_help_lists_the_nested_settings(capsys):
+    with pytest.raises(SystemExit):
+        read_settings(["--help"])
+    text = capsys.readouterr().out
+    for key in (
+        "model.arch.moe.router.score",
+        "model.optim.lr",
+        "data.source",
+        "checkpoint.every_n_train_steps",
+    ):
+        assert f"--{key}" in text
+
+
+@pytest.mark.parametrize(
+    "flags, named",
+    [
+        ("--model.arch.n_heads=3", "n_heads"),
+        ("--model.arch.moe.top_k=5", "top_k"),
+        ("--model.arch.d_modle=8", "d_modle"),
+        ("--model.arch.d_model=wide", "d_model"),
+        ("--model.optim.lr=0", "lr"),
+        ("--trainer.max_stepz=8", "max_stepz"),
+        ("--trainer.max_epochs=1", "max_steps"),
+        ("--trainer.devices=0", "devices"),
+        ("--model.backend=fastest", "backend"),
+        ("--model.balancers.load.wieght=1", "wieght"),
+        ("--model.balancers.load=Swich", "SwitchLoss"),
+        ("--model.balancers.lod.weight=1", "lod"),
+        ("--model.arch.moe=null --model.arch.moe.top_k=2", "moe=null"),
+        ("--model.arch.vocab_size=5", "vocab_size"),
+        ("--model.arch.context_length=100000", "context"),
+        ("--data.source=missing.txt", "missing.txt"),
+        ("--config=quikstart", "quickstart"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused_by_name_before_training(fit_small, tmp_path, flags, named):
+    with pytest.raises(UserError, match=named) as error:
+        fit_small("run", *flags.split())
+    assert len(str(error.value)) < 400
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_configs_vocabulary_grows_for_other_data(small_flags, tmp_path):
+    with pytest.warns(SetupWarning, match="grows"):
+        run(
+            [
+                "fit",
+                config(tmp_path, "model: {arch: {vocab_size: 5}}"),
+                *small_flags,
+                f"--run_dir={tmp_path / 'run'}",
+            ]
+        )
+    assert summary(tmp_path / "run")["vocab_size"] == 34
+
+
+@pytest.mark.parametrize("text", ["###", "---", "{a}: {b}", "007", " ", ""])
+def test_text_that_yaml_would_misread_stays_text(text):
+    settings = read_settings([f"--data.separator={text}"])
+    assert settings.datamodule.separator == settings.values["data"]["separator"] == text
+
+
+def test_a_mixs_paths_are_found_beside_their_config(tmp_path):
+    (tmp_path / "a.txt").touch()
+    settings = read_settings([config(tmp_path, "data: {source: {a.txt: 3, python-stdlib: 1}}")])
+    paths = [ingredient.source.paths for ingredient in settings.datamodule.ingredients()]
+    assert paths == [(str(tmp_path / "a.txt"),), ("python-stdlib",)]

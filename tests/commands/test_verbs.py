@@ -1,0 +1,132 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from moe_lightning import UserError, load
+from moe_lightning.cli import main, run
+from tests.readers import contents, summary, weights
+
+
+@pytest.fixture(scope="module")
+def trained(small_flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("verbs") / "run"
+    run(["fit", *small_flags, f"--run_dir={folder}"])
+    return folder
+
+
+def as_json(capsys, *argv):
+    capsys.readouterr()
+    run([*map(str, argv), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def test_help_imports_no_torch():
+    code = (
+        "import sys; from moe_lightning.cli import main; main(['--help']); assert 'torch' not in sys.modules"
+    )
+    assert (
+        "generate"
+        in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    )
+
+
+def test_fit_says_its_plan_and_results_and_no_library_says_anything(small_flags, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "moe_lightning", "fit", *small_flags],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    order = [
+        "active",
+        "passes",
+        "back end",
+        "runs/run-0",
+        "tokens/s",
+        "validation loss",
+        "layer 1",
+        "sample",
+        "tensorboard",
+        "generate",
+    ]
+    places = [done.stdout.index(word) for word in order]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize(
+    "argv", [["trian"], ["generate", "nowhere"], ["validate"], ["fit", "--model.arch.n_heads=3"]]
+)
+def test_a_mistake_ends_in_one_line_and_a_failure_status(argv, capsys, monkeypatch):
+    monkeypatch.setattr("moe_lightning.cli.hush_libraries", lambda: None)
+    with pytest.raises(SystemExit) as stop:
+        main(argv)
+    printed = capsys.readouterr()
+    assert (stop.value.code, printed.out) == (1, "")
+    assert printed.err.splitlines()[-1].startswith("error: ")
+
+
+def test_validate_and_describe_agree_with_the_summary_at_any_batch_size(trained, capsys):
+    expected = summary(trained)
+    validated = as_json(capsys, "validate", trained, "--data.batch_size=7")
+    for name in ("val_loss", "val_bits_per_byte", "val_tokens", "max_violation", "dead_experts", "steps"):
+        assert validated[name] == pytest.approx(expected[name], rel=1e-6)
+    described = as_json(capsys, "describe", "--config", trained / "config.yaml")
+    for name in ("total_parameters", "active_parameters", "flops_per_token", "vocab_size", "tokens"):
+        assert described[name] == expected[name]
+
+
+def test_validate_scores_all_of_other_data(trained, tmp_path, capsys):
+    (tmp_path / "other.txt").write_text("the brown fox")
+    model, tokenizer = load(trained / "checkpoints/last.ckpt")
+    ids = torch.tensor([[*tokenizer.encode("the brown fox"), tokenizer.eot_id]])
+    expected = torch.nn.functional.cross_entropy(model(ids[:, :-1]).logits[0], ids[0, 1:]).item()
+    result = as_json(capsys, "validate", trained, "--data.source", tmp_path / "other.txt")
+    assert (result["val_loss"], result["val_tokens"]) == (pytest.approx(expected, rel=1e-5), 13)
+
+
+def test_a_runs_config_trains_the_same_weights_again(trained, tmp_path):
+    run(["fit", "--config", str(trained / "config.yaml"), f"--run_dir={tmp_path}"])
+    torch.testing.assert_close(weights(tmp_path), weights(trained), rtol=0, atol=0)
+
+
+def test_init_from_starts_a_new_run_at_those_weights(trained, small_corpus, tmp_path):
+    flags = [
+        f"--data.source={small_corpus}",
+        "--trainer.max_steps=1",
+        "--model.optim.lr=1e-9",
+        "--data.val_tokens=50",
+    ]
+    run(
+        [
+            "fit",
+            "--config=quickstart",
+            "--model.optim.name=adamw",
+            "--model.balancers=null",
+            f"--init_from={trained}",
+            *flags,
+            f"--run_dir={tmp_path}",
+        ]
+    )
+    torch.testing.assert_close(weights(tmp_path), weights(trained), rtol=0, atol=1e-7)
+
+
+def test_a_folder_with_someone_elses_config_is_not_overwritten(fit_small, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/config.yaml").write_text("precious: true")
+    with pytest.raises(UserError, match="not a run"):
+        fit_small("mine")
+    assert list(contents(tmp_path / "mine").values()) == [b"precious: true"]
+
+
+def test_a_prompt_is_text_even_where_it_looks_like_yaml(trained, capsys):
+    run(["generate", str(trained), "--prompt", "007", "--prompt", "no", "--max_new_tokens=0"])
+    assert capsys.readouterr().out == "007\n\nno\n"
+
+
+def test_a_character_that_training_never_saw_is_named(trained):
+    with pytest.raises(UserError, match="é"):
+        run(["generate", str(trained), "--prompt=the é"])

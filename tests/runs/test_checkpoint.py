@@ -1,0 +1,62 @@
+"""Stored formats. The folders in `formats/` were written by the release that introduced them: never remake them."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe_lightning import UserError, load
+from moe_lightning.cli import run
+from tests.readers import summary
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+@pytest.mark.parametrize("name", ["v1", "v1_sharded"])
+def test_a_stored_run_gives_its_loss_and_trains_on(name, tmp_path, monkeypatch, capsys):
+    folder = shutil.copytree(
+        FORMATS / name, tmp_path / name
+    )  # which turns the link to the shards into a folder
+    monkeypatch.chdir(tmp_path)
+    source = f"--data.source={FORMATS / 'corpus.txt'}"
+    run(["validate", name, source, "--data.val_fraction=0.1", "--json"])
+    assert json.loads(capsys.readouterr().out)["val_loss"] == pytest.approx(
+        summary(folder)["val_loss"], abs=1e-5
+    )
+    alone = ["--trainer.strategy=auto", "--trainer.devices=1", "--data.batch_size=4"]
+    run(["fit", f"--config={name}/config.yaml", f"--run_dir={name}", source, *alone, "--trainer.max_steps=3"])
+    assert "from step 2" in capsys.readouterr().out
+    assert [entry["step"] for entry in summary(folder)["history"]] == [2, 3]
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (lambda saved, marker: saved | {"tokenizer": Trap(str(marker))}, "more than tensors"),
+        (lambda saved, marker: saved | {"format_version": 99}, "Upgrade"),
+        (lambda saved, marker: saved["state_dict"], "not a moe_lightning checkpoint"),
+    ],
+)
+def test_a_foreign_file_is_refused_and_nothing_in_it_runs(change, message, tmp_path):
+    saved = torch.load(FORMATS / "v1/checkpoints/last.ckpt", weights_only=True)
+    torch.save(change(saved, tmp_path / "marker"), tmp_path / "odd.ckpt")
+    with pytest.raises(UserError, match=message):
+        load(tmp_path / "odd.ckpt")
+    assert not (tmp_path / "marker").exists()
+
+
+def test_a_truncated_file_is_called_damaged(tmp_path):
+    (tmp_path / "cut.ckpt").write_bytes((FORMATS / "v1/checkpoints/last.ckpt").read_bytes()[:5000])
+    with pytest.raises(UserError, match="damaged"):
+        load(tmp_path / "cut.ckpt")
