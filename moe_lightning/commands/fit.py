@@ -14,6 +14,7 @@ from moe_lightning.commands import fit_report
 from moe_lightning.commands.settings import Settings, read_settings
 from moe_lightning.data.tokenizers import tokenizer_from_dict
 from moe_lightning.errors import UserError
+from moe_lightning.kernels.allocator import keep_freed_memory
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.parallel.collectives import gather_from_processes
 from moe_lightning.runs.checkpoint import Checkpoint
@@ -42,6 +43,7 @@ def main(argv: list[str]) -> None:
     parent, _, parents_folder = os.environ.get(LAUNCHER, "").partition(":")
     if parent:
         exit_with_parent(int(parent))
+    keep_freed_memory()
     settings = read_settings(argv, "fit", __doc__)
     trainer = build_trainer(settings)
     try:

@@ -119,7 +119,7 @@ def layout(routed: bool) -> dict[str, dict[str, list[Any]]]:
 
 
 class Dashboard(Callback):
-    """Scalars go to every logger of the Trainer; histograms, pictures and text to `logger` alone."""
+    """All but the losses, which the module logs. Scalars go to every logger; the rest to `logger` alone."""
 
     def __init__(
         self, logger: RunLogger | None, monitor: MonitorConfig, clock: Clock, config: dict[str, Any]
@@ -151,8 +151,8 @@ class Dashboard(Callback):
             return
         self._last = report.step, self.clock.seconds
         speed = (report.step - last_step) * self.clock.tokens_per_step / (self._last[1] - last_seconds)
-        scalars = {**report.scalars, "perf/tokens_per_second": speed}
-        self.glance(trainer, {"train_loss": scalars["train/loss"]})
+        scalars = {"perf/tokens_per_second": speed}
+        self.glance(trainer, {"train_loss": report.scalars["train/loss"]})
         if (usage := report.usage) is not None:
             for name in LAYER_SCALARS:
                 scalars |= by_layer(name, module.arch.moe_layers, usage[name].tolist())
@@ -171,8 +171,7 @@ class Dashboard(Callback):
         if trainer.sanity_checking:
             return
         result, step, writer = module.validation, trainer.global_step, self.writer(trainer)
-        scalars = {f"val/{name}": result[f"val_{name}"] for name in ("loss", "perplexity", "bits_per_byte")}
-        scalars |= {
+        scalars = {
             f"val_by_source/{name}": loss for name, loss in result.get("val_loss_by_source", {}).items()
         }
         scalars |= {

@@ -191,6 +191,12 @@ class LanguageModelModule(LightningModule):
         if self._seen:
             self.report = self._report(step + 1, factor)
             self._seen = []
+            self._log_scalars(self.report.scalars, step + 1)
+
+    def _log_scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Not `self.log`, which costs 0.4 ms a value, and whose x axis is one step behind."""
+        for logger in self.loggers:
+            logger.log_metrics(scalars, step=step)
 
     def _report(self, step: int, lr_factor: float) -> StepReport:
         tags = list(self._seen[0][0])
@@ -216,8 +222,12 @@ class LanguageModelModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         self.validation = self._evaluation.result()
         self.reshard()
-        for name in ("loss", "perplexity", "bits_per_byte"):  # for callbacks such as EarlyStopping
-            self.log(f"val/{name}", self.validation[f"val_{name}"], logger=self.trainer.state.fn != "fit")
+        names = "loss", "perplexity", "bits_per_byte"
+        scalars = {f"val/{name}": self.validation[f"val_{name}"] for name in names}
+        fitting = self.trainer.state.fn == "fit"
+        self.log_dict(scalars, logger=not fitting)  # for EarlyStopping and its like, and `Trainer.validate`
+        if fitting and not self.trainer.sanity_checking:
+            self._log_scalars(scalars, self.global_step)
 
     def reshard(self) -> None:
         """FSDP keeps the embeddings and the head whole after a forward pass, for a backward pass to come."""
