@@ -31,6 +31,12 @@ def check_destination(page: Path) -> None:
                     raise UserError(f"{path} is not an analysis, and would be lost. Choose another --output")
 
 
+def no_findings(analysis: dict[str, Any]) -> str:
+    if analysis["enough_tokens"]:
+        return "no collapse, dead experts or exploding logits"
+    return "too few tokens to tell whether experts are dead or routing has collapsed"
+
+
 def render(analysis: dict[str, Any]) -> str:
     template, style, *scripts = (
         (files(__package__) / "assets" / name).read_text(encoding="utf-8")
@@ -41,7 +47,12 @@ def render(analysis: dict[str, Any]) -> str:
     script = "\n".join(scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return environment.from_string(template).render(
-        analysis=analysis, format=FORMAT, style=style, script=script, script_digest=digest
+        analysis=analysis,
+        no_findings=no_findings(analysis),
+        format=FORMAT,
+        style=style,
+        script=script,
+        script_digest=digest,
     )
 
 

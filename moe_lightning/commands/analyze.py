@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import track
 
 from moe_lightning.analysis import page, report
+from moe_lightning.analysis.health import ENOUGH_ASSIGNMENTS
 from moe_lightning.analysis.probes import ProbeStore
 from moe_lightning.analysis.recording import Windows, evenly, record
 from moe_lightning.analysis.spelling import Speller
@@ -84,6 +85,7 @@ def main(argv: list[str]) -> None:
         "val_tokens": int(windows.mask.sum()),
         "seed": args.seed,
         "findings": report.findings(model, learned),
+        "enough_tokens": learned.experts[0].numel() >= ENOUGH_ASSIGNMENTS * arch.moe.num_experts,
         "training_findings": diagnosis.get("findings", {}),
         "interventions": report.intervene(model, windows, learned, args.seed, with_progress),
         "knockouts": few and report.knock_out_each(model, few, with_progress),
@@ -161,7 +163,7 @@ def print_summary(analysis: dict[str, Any]) -> None:
         )
         print(f"  {name:<9} {'not finite' if loss is None else f'{loss:.4f}'}{change}")
     print()
-    for message in analysis["findings"].values() or ["no collapse, dead experts or exploding logits"]:
+    for message in analysis["findings"].values() or [page.no_findings(analysis)]:
         print(f"on this data: {printable(message)}")
     for finding in analysis["training_findings"].values():
         print(printable(f"in training, at step {finding['step']}: {finding['message']}"))

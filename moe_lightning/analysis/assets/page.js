@@ -66,7 +66,7 @@ function routedText(text, { index, expert, rank }) {
 function drawInterventions() {
   const { learned } = analysis.interventions;
   const losses = Object.entries(analysis.interventions);
-  const worst = Math.max(...losses.map(([, loss]) => loss - learned));
+  const worst = Math.max(0.01, ...losses.map(([, loss]) => loss - learned));
   const rows = losses.map(([name, loss]) => {
     const change = name === "learned" || loss == null || learned == null ? null : loss - learned;
     const bar = element("div", { className: "bar" });

@@ -1,0 +1,17 @@
+import json
+
+import pytest
+
+from moe_lightning.cli import run
+
+
+@pytest.fixture
+def analyze(capsys):
+    """`analyze(run, *flags)`: what the command prints with --json."""
+
+    def analyze(folder, *flags):
+        capsys.readouterr()
+        run(["analyze", str(folder), "--json", *flags])
+        return json.loads(capsys.readouterr().out)
+
+    return analyze

@@ -1,0 +1,130 @@
+"""The `analyze` command."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe_lightning import UserError, load
+from moe_lightning.cli import run
+from moe_lightning.runs.checkpoint import checkpoint_contents, write_file
+from tests.readers import summary
+
+
+@pytest.fixture(scope="module")
+def finished(small_flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("analysis") / "run"
+    steps = ["--trainer.max_steps=80", "--trainer.val_check_interval=40", "--model.optim.lr=0.02"]
+    run(["fit", *small_flags, *steps, "--model.arch.moe.router.scale=3", f"--run_dir={folder}"])
+    return folder
+
+
+@pytest.fixture
+def trained(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "trained")
+
+
+def test_it_agrees_with_the_runs_own_validation_and_writes_what_it_prints(trained, analyze):
+    result, own = analyze(trained), summary(trained)
+    losses = result["interventions"]
+    assert losses["learned"] == pytest.approx(own["val_loss"], abs=1e-5)
+    assert min(losses["random"], losses["shuffled"]) > losses["learned"] + 0.05
+    for layer, shares in zip(result["layers"], own["expert_usage"], strict=True):
+        assert layer["usage"] == pytest.approx(shares, abs=1e-5)
+    assert result["saturation"]["steps"] == [0, 40, 80]
+    assert Path(result["report"]) == trained / "analysis.html"
+    assert json.loads((trained / "analysis.json").read_text()) == result
+    assert analyze(trained, "--data.batch_size=1") == result
+    assert analyze(trained, "--seed=1")["interventions"]["random"] != losses["random"]
+
+
+def test_the_summary_names_the_losses_and_the_page(trained, capsys):
+    run(["analyze", str(trained / "checkpoints" / "best.ckpt"), "--knockout_tokens=0"])
+    printed = capsys.readouterr().out
+    assert "shuffled" in printed and str(trained / "analysis-best.html") in printed
+    run(["analyze", str(trained), "--data.val_tokens=20"])
+    assert "too few tokens" in capsys.readouterr().out and "too few tokens" not in printed
+
+
+@torch.no_grad()
+def test_a_text_longer_than_the_context_is_read_window_by_window(trained, analyze):
+    text = "the quick brown fox knows"
+    first, second = analyze(trained, "--text", text, "--text=007")["texts"]
+    assert second["tokens"] == ["0", "0", "7"]
+    model, tokenizer = load(trained)
+    routing = model(torch.tensor([tokenizer.encode(text[16:])])).routings[1]
+    assert first["experts"][1][16:] == routing.experts.tolist()
+    torch.testing.assert_close(torch.tensor(first["weights"][1][16:]), routing.weights, rtol=0, atol=6e-4)
+
+
+def test_hashing_specialises_by_token_and_so_by_domain(fit_small, analyze, tmp_path):
+    folder = fit_small(
+        "hash", "--model.arch.moe.router.class_path=HashRouter", "--model.arch.moe.num_experts=8"
+    )
+    sources = {tmp_path / "letters.txt": "x" * 201, tmp_path / "digits.txt": "7" * 201}
+    for path, text in sources.items():
+        path.write_text(text)
+    result = analyze(folder, "--data.val_tokens=200", "--sources", *map(str, sources))
+    assert result["sources"] == list(map(str, sources))
+    assert result["saturation"]["layers"] == [[1, 1], [1, 1]]
+    for layer in result["layers"]:
+        letters, digits = ({e for e, share in enumerate(row) if share == 1} for row in layer["domain_shares"])
+        assert len(letters) == len(digits) == 2 and letters != digits
+        assert layer["domain_specialization"]["value"] == len(letters - digits) / 4
+        assert layer["domain_specialization"]["chance"] < 0.1
+        assert layer["vocabulary_specialization"]["value"] == 1 > layer["vocabulary_specialization"]["chance"]
+        assert [token["token"] for token in layer["typical_tokens"][min(letters - digits)]] == ["x"]
+    assert "hash" in result["findings"]["dead_experts"]
+
+
+def test_a_router_of_ones_own_needs_leave_and_may_have_its_top_k_built_in(fit_small, analyze):
+    router = "tests.analysis.routers.AlwaysTwo"
+    folder = fit_small("own", f"--model.arch.moe.router.class_path={router}")
+    with pytest.raises(UserError, match="--allow"):
+        analyze(folder)
+    assert list(analyze(folder, "--allow", router)["interventions"]) == ["learned", "random", "shuffled"]
+
+
+def test_a_model_from_elsewhere_needs_data_and_has_no_saturation(trained, analyze, small_corpus, tmp_path):
+    model, tokenizer = load(trained)
+    path = tmp_path / "model.ckpt"
+    write_file(path, checkpoint_contents(model.arch, tokenizer.to_dict(), model.state_dict()))
+    with pytest.raises(UserError, match=r"--data\.source"):
+        analyze(path)
+    result = analyze(path, f"--data.source={small_corpus}", "--data.val_tokens=100")
+    assert result["saturation"] is None and result["val_tokens"] == 100
+    assert "This model has none" in (tmp_path / "analysis-model.html").read_text()
+
+
+def test_one_expert_has_nothing_to_choose(fit_small, analyze):
+    folder = fit_small(
+        "one", "--model.arch.moe.num_experts=1", "--model.arch.moe.top_k=1", "--monitor.pictures=true"
+    )
+    result = analyze(folder)
+    assert len(set(result["interventions"].values())) == 1 and not result["findings"]
+
+
+def test_a_dense_run_is_told_so(fit_small, analyze):
+    with pytest.raises(UserError, match="dense model"):
+        analyze(fit_small("dense", "--model.arch.moe=null"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--text="], "empty"),
+        (["--text=я"], "no token for 'я'"),
+        (["--text", "x" * 4097], "at most 4,096"),
+        (["--data.val_tokens=2000000"], "at most 1,048,576"),
+        (["--knockout_tokens=-1"], "0 or more"),
+        (["--data.source=a", "--sources", "b"], "Leave one out"),
+        (["--output={run}"], r"end in \.html"),
+        (["--output={run}/summary.html"], "summary.json is not an analysis"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(trained, analyze, flags, message):
+    with pytest.raises(UserError, match=message):
+        analyze(trained, *(flag.format(run=trained) for flag in flags))
+    assert not list(trained.glob("*.html"))

@@ -1,0 +1,121 @@
+"""What TensorBoard gets from a run."""
+
+import re
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from tensorboard.plugins.hparams import metadata
+
+from moe_lightning.cli import run
+from moe_lightning.training import pictures
+from moe_lightning.training.dashboard import verbatim
+
+LOGGED, VALIDATED, EXPERTS, LAYERS = [1, 2, 4, 6], [3, 6], 40, (1, 3)
+
+
+@pytest.fixture(scope="module")
+def events(small_flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dashboard") / "run"
+    flags = [
+        "--trainer.max_steps=6",
+        "--trainer.accumulate_grad_batches=3",
+        "--trainer.log_every_n_steps=2",
+        "--trainer.val_check_interval=3",
+        "--model.arch.n_layers=4",
+        "--model.arch.moe.every=2",
+        f"--model.arch.moe.num_experts={EXPERTS}",
+        "--model.balancers.z=ZLoss",
+        "--monitor.pictures=true",
+    ]
+    run(["fit", *small_flags, *flags, f"--run_dir={folder}"])
+    assert len(list(folder.glob("events.*"))) == 1
+    return EventAccumulator(str(folder), {"histograms": 0}).Reload()
+
+
+def by_layer(*names):
+    return [f"{name}/layer_{layer}" for name in names for layer in LAYERS]
+
+
+def steps(events, kind):
+    read = getattr(events, kind.capitalize())
+    return {tag: [event.step for event in read(tag)] for tag in events.Tags()[kind]}
+
+
+def values(events, tag):
+    return np.array([event.value for event in events.Scalars(tag)])
+
+
+def test_every_scalar_is_there_on_the_axis_of_optimiser_steps(events):
+    logged = """train/loss train/objective aux/load aux/load_weighted aux/z aux/z_weighted optim/lr optim/grad_norm
+        perf/tokens_per_second at_a_glance/1_train_loss at_a_glance/3_max_violation at_a_glance/4_dead_experts
+        at_a_glance/6_diagnoses""".split()  # noqa: SIM905
+    logged += by_layer("router_entropy", "max_violation", "dead_experts", "dropped_tokens")
+    logged += by_layer("largest_logit", "router_grad_norm")
+    validated = [
+        f"val/{name}" for name in ("loss", "perplexity", "bits_per_byte", "max_violation", "dead_experts")
+    ]
+    validated += ["at_a_glance/2_val_loss", "at_a_glance/5_churn", *by_layer("churn", "expert_similarity")]
+    assert steps(events, "scalars") == dict.fromkeys(logged, LOGGED) | dict.fromkeys(validated, VALIDATED)
+
+
+def test_the_objective_is_the_loss_and_the_weighted_terms(events):
+    assert values(events, "aux/load_weighted") == pytest.approx(0.01 * values(events, "aux/load"))
+    parts = sum(values(events, tag) for tag in ("train/loss", "aux/load_weighted", "aux/z_weighted"))
+    assert values(events, "train/objective") == pytest.approx(parts)
+
+
+def test_a_histogram_has_a_bucket_for_each_expert_and_counts_the_whole_step(events):
+    assert steps(events, "histograms") == dict.fromkeys(by_layer("expert_usage"), LOGGED)
+    violations = values(events, "max_violation/layer_3")
+    for event, violation in zip(events.Histograms("expert_usage/layer_3"), violations, strict=True):
+        counts = np.array(event.histogram_value.bucket)
+        assert event.histogram_value.bucket_limit == [expert + 0.5 for expert in range(EXPERTS)]
+        assert counts.sum() == 3 * 4 * 16 * 2  # micro-batches, windows, tokens, top_k
+        assert counts.max() / counts.mean() - 1 == pytest.approx(violation)
+
+
+def test_pictures_texts_and_hyper_parameters(events):
+    images = ["expert_usage/heat_map", "probe/usage_over_time", "probe/co_activation", "probe/similarity"]
+    assert steps(events, "images") == dict.fromkeys(images, VALIDATED)
+    for tag in ("sample", *by_layer("typical_tokens")):
+        assert steps(events, "tensors")[f"{tag}/text_summary"] == VALIDATED
+    start = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    assert (
+        metadata.parse_session_start_info_plugin_data(start)
+        .hparams["model.arch.moe.num_experts"]
+        .number_value
+        == EXPERTS
+    )
+
+
+def test_the_dashboard_opens_on_the_glance_and_no_chart_is_empty(events):
+    tags = events.Tags()["scalars"]
+    assert min(tags) == "at_a_glance/1_train_loss"
+    layout = Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
+    assert [group.title for group in layout.category][:2] == ["Is it learning?", "Is routing healthy?"]
+    for chart in (chart for group in layout.category for chart in group.chart):
+        assert any(re.match(chart.multiline.tag[0], tag) for tag in tags), chart.title
+
+
+def test_a_dense_run_logs_nothing_of_routing(fit_small):
+    folder = fit_small("dense", "--model.arch.moe=null", "--monitor.pictures=true")
+    tags = EventAccumulator(str(folder)).Reload().Tags()
+    assert {tag.split("/")[0] for tag in tags["scalars"]} == {"at_a_glance", "train", "val", "optim", "perf"}
+    assert not tags["images"] and not tags["histograms"] and not (folder / "probe").exists()
+
+
+def test_a_sample_is_not_markdown():
+    html = markdown_to_safe_html(verbatim("```\n# <b>a</b> *b* $c$\n````"))
+    assert html == "<pre><code>```\n# &lt;b&gt;a&lt;/b&gt; *b* $c$\n````\n</code></pre>"
+
+
+def test_each_of_128_experts_in_24_layers_has_its_own_cell():
+    shares = np.full((24, 128), 1 / 128)
+    even = pictures.usage_heat_map(shares, range(24))
+    shares[23, 126] = 0
+    rows, columns = (pictures.usage_heat_map(shares, range(24)) != even).any(-1).nonzero()
+    assert (len(set(rows)), len(set(columns))) == (480 // 24, 512 // 128)
+    assert columns.min() == pictures.LEFT + 126 * 4

@@ -1,0 +1,104 @@
+"""Each diagnosis on a run made sick in that way."""
+
+import warnings
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from moe_lightning.analysis.health import RULES, Observation
+from moe_lightning.cli import run
+from moe_lightning.errors import SetupWarning
+from moe_lightning.model.architecture import Architecture
+from tests.callbacks import use
+from tests.processes import Job
+from tests.readers import curve
+
+ROUTER = "--model.arch.moe.router"
+LONG, SHORT = "--trainer.max_steps=70", "--trainer.max_steps=40"
+SICKNESSES = {
+    "collapse": ([LONG, "--model.balancers.load.weight=-0.3", "--model.optim.lr=0.05"], "has collapsed"),
+    "dead_experts": ([LONG, use("Shun", experts=1)], "2 of the model's 8"),
+    "heavy_dropping": ([LONG, "--model.arch.moe.capacity_factor=0.6"], "capacity_factor"),
+    "exploding_logits": ([SHORT, f"{ROUTER}.temperature=0.001"], "ZLoss"),
+    "auxiliary_dominates": ([SHORT, "--model.balancers.load.weight=10"], "balancers.load.weight"),
+    "no_router_gradient": (
+        [SHORT, f"{ROUTER}.class_path=tests.analysis.routers.Detached", "--model.balancers.load=null"],
+        "no gradient in layers 0, 1",
+    ),
+}
+
+
+@pytest.fixture
+def warned(recwarn):
+    warnings.simplefilter("always", SetupWarning)
+    return lambda: "\n".join(str(each.message) for each in recwarn if each.category is SetupWarning)
+
+
+def diagnoses(folder):
+    """The steps at which TensorBoard was told, by kind."""
+    events = EventAccumulator(str(folder)).Reload()
+    tags = [tag for tag in events.Tags()["tensors"] if tag.startswith("diagnosis/")]
+    return {tag.split("/")[1]: [event.step for event in events.Tensors(tag)] for tag in tags}
+
+
+@pytest.mark.parametrize("kind", SICKNESSES)
+def test_a_sick_run_is_told_once_with_a_cure(fit_small, warned, kind):
+    flags, words = SICKNESSES[kind]
+    folder = fit_small("run", *flags)
+    assert warned().count(words) == 1
+    found = diagnoses(folder)
+    assert len(found[kind]) == 1
+    assert found.keys() <= {kind, "dead_experts" if kind == "collapse" else kind}
+    assert curve(folder, "at_a_glance/6_diagnoses")[-1][1] == len(found)
+
+
+def test_once_outlasts_a_resume_and_reaches_the_analysis(fit_small, warned, capsys):
+    flags, words = SICKNESSES["auxiliary_dominates"]
+    fit_small("run", *flags)
+    folder = fit_small("run", *flags, "--trainer.max_steps=80")
+    assert warned().count(words) == 1
+    assert diagnoses(folder) == {"auxiliary_dominates": [30]}
+    run(["analyze", str(folder), "--knockout_tokens=0"])
+    assert "at step 30: the auxiliary term 'load'" in capsys.readouterr().out
+
+
+def test_a_constant_weight_is_said_once_although_the_balancer_gives_a_gradient(fit_small, warned):
+    folder = fit_small("run", SHORT, "--model.arch.moe.top_k=1", f"{ROUTER}.renormalize=true")
+    assert warned().count("no gradient") == 1
+    assert diagnoses(folder) == {"no_router_gradient": [0]}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [LONG, "--model.arch.zero_init_outputs=true", "--trainer.log_every_n_steps=1"],
+        [SHORT, f"{ROUTER}.class_path=HashRouter"],
+        ["--trainer.max_steps=3", "--model.arch.zero_init_outputs=true", "--model.balancers.load=null", use("Shun", experts=2)],
+    ],
+    ids=["zero outputs", "nothing to learn", "too short to tell"],
+)  # fmt: skip
+def test_a_healthy_run_is_silent(fit_small, warned, flags):
+    assert not diagnoses(fit_small("run", *flags))
+    assert not warned()
+
+
+def test_the_quickstart_is_silent_while_its_routers_are_young(tmp_path):
+    stop = use("Signal", name="SIGTERM", step=100)  # not max_steps, which would change the schedule
+    job = Job(tmp_path / "run", ["--config=quickstart", "--trainer.accelerator=cpu", stop])
+    assert job.wait() == [143], job.output
+    assert "warning" not in job.output and not diagnoses(job.folder)
+
+
+def test_a_passing_spell_too_few_tokens_and_a_text_learned_by_heart_are_no_sickness():
+    def found(*seen):
+        return {rule.__name__ for rule in RULES if rule(seen, Architecture(n_layers=1))}
+
+    def step(counts, size, loss):
+        one = torch.ones(1)
+        return Observation(torch.tensor([counts]).double(), 50 * size * one, size * one, (1 - size) * one, loss, {"load": 5 * size + 0.01})  # fmt: skip
+
+    sick, well = step([400, 400, 0, 0, 0, 0, 0, 0], 1, loss=2), step([100] * 8, 0, loss=0.001)
+    assert found(sick, sick) == set(SICKNESSES)
+    assert not found(sick, well) and not found(well, sick) and not found(well)
+    assert not found(step([4, 4, 0, 0, 0, 0, 0, 0], 0, loss=2))
