@@ -122,8 +122,7 @@ def test_feature_we_would_ignore_is_refused_before_any_weight(model_type, settin
     assert_refused(folder, tmp_path, named)
 
 
-def test_sliding_window_is_accepted_within_the_window(theirs, folder, ids, tmp_path, monkeypatch):
-    monkeypatch.setenv("MOE_LIGHTNING_DEBUG", "1")  # leaves warnings to pytest
+def test_sliding_window_is_accepted_within_the_window(theirs, folder, ids, tmp_path):
     source = theirs("mixtral", sliding_window=24, router_jitter_noise=0.1)
     source.save_pretrained(folder)
     assert_refused(folder, tmp_path, "--context_length=24", "--context_length=25")
