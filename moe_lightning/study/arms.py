@@ -83,9 +83,9 @@ class Study:
         assert self.protocol.seeds is not None
         return self.protocol.seeds
 
-    @property
-    def challengers(self) -> list[Arm]:
-        return [arm for arm in self.arms if arm is not self.baseline]
+    def is_timed(self, arm: Arm) -> bool:
+        """Whether `arm` is also held against the baseline at equal wall time."""
+        return self.protocol.equal_time and arm.definition.equal_time and arm is not self.baseline
 
     def match(self, arm: Arm) -> tuple[str, float]:
         """Which parameter count `arm` is meant to share, and by what fraction it is off.

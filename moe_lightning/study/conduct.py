@@ -122,7 +122,7 @@ def work_left(schedule: Schedule, paces: dict[str, Pace]) -> list[float]:
             pair = schedule.reported(arm, seed), schedule.reported(study.baseline, seed)
             add(pair[0], pace.seconds(arm.steps))
             diverged = any(run and run.divergence for run in pair)
-            if study.protocol.equal_time and arm is not study.baseline and not diverged:
+            if study.is_timed(arm) and not diverged:
                 add(schedule.equal_time(arm, seed), arm.steps * pace.step_seconds + baseline.other_seconds)
     for multiple in set(study.protocol.budgets) - {1}:
         for seed in study.seeds:

@@ -81,6 +81,7 @@ class ArmDefinition:
     overrides: dict[str, Any] = field(default_factory=dict)
     twin: str | None = None  # "active" or "total": the dense model that matches those parameters
     seed_offset: int = 0
+    equal_time: bool = True  # false saves training the baseline for this arm's time
 
     @property
     def folder_name(self) -> str:
@@ -162,6 +163,8 @@ def parse_arm(name: Any, overrides: Any) -> ArmDefinition:
     require(isinstance(overrides, dict | None), f"arm {name} must hold `setting: value` lines, or be {{}}")
     overrides = {str(key): value for key, value in (overrides or {}).items()}
     twin, offset = overrides.pop("twin", None), overrides.pop("seed_offset", 0)
+    timed = overrides.pop("equal_time", True)
+    require(isinstance(timed, bool), f"arm {name}: equal_time must be true or false")
     require(twin in (None, "active", "total"), f"arm {name}: twin must be active or total, not {twin!r}")
     require(type(offset) is int and offset >= 0, f"arm {name}: seed_offset must be a whole number from 0")
     for key, _ in dotted(overrides):
@@ -173,4 +176,4 @@ def parse_arm(name: Any, overrides: Any) -> ArmDefinition:
             key not in ("seed_everything", "run_dir", "config", *PROTOCOL_KEYS),
             f"arm {name} sets {key}, which is the study's to set. For other seeds give the arm a seed_offset",
         )
-    return ArmDefinition(name, overrides, twin, offset)
+    return ArmDefinition(name, overrides, twin, offset, timed)

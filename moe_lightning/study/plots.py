@@ -62,6 +62,9 @@ def draw_curves(axes: Any, results: dict[str, Any], cost: str, colours: dict[str
 def draw_differences(axes: Any, results: dict[str, Any], timed: bool, colours: dict[str, str]) -> None:
     arms, baseline = challengers(results), results["arms"][results["baseline"]]
     for row, (name, arm) in enumerate(arms.items()):
+        if timed and not arm["equal_time"]:
+            axes.annotate(" not run", (0, row), va="center", color=colours[name])
+            continue
         other = arm["at_equal_time"] if timed else baseline
         difference = other["difference"] if timed and other else arm["difference"]
         if other is None or difference["mean"] is None:

@@ -60,6 +60,7 @@ def describe_plan(study: Study) -> dict[str, Any]:
             "passes": study.corpus_tokens and arm.tokens / study.corpus_tokens,
             "overrides": portable(arm.definition.overrides),
             "twin": arm.definition.twin,
+            "equal_time": study.is_timed(arm),
             "seeds": [seed + arm.definition.seed_offset for seed in study.seeds],
         }
 
@@ -146,7 +147,7 @@ def describe_arm(schedule: Schedule, arm: Arm) -> dict[str, Any]:
         return result
     baseline = complete(schedule.reported(study.baseline, seed) for seed in study.seeds)
     result["difference"] = compare_runs(runs, baseline)
-    if timed and (matched := complete(schedule.equal_time(arm, seed) for seed in study.seeds)):
+    if study.is_timed(arm) and (matched := complete(schedule.equal_time(arm, seed) for seed in study.seeds)):
         result["at_equal_time"] = {**describe_runs(matched, timed), "difference": compare_runs(runs, matched)}
     return result
 

@@ -117,8 +117,7 @@ class Schedule:
                 yield from runs
         for seed in study.seeds:
             yield from (self.reported(arm, seed) for arm in study.arms)
-            if study.protocol.equal_time:
-                yield from (self.equal_time(arm, seed) for arm in study.challengers)
+            yield from (self.equal_time(arm, seed) for arm in study.arms if study.is_timed(arm))
             yield from (self.budget(multiple, seed) for multiple in study.protocol.budgets)
 
     def ready(self) -> list[Run]:

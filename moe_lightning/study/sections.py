@@ -70,7 +70,7 @@ def sentences(results: dict[str, Any], name: str) -> Iterator[str]:
     arm, baseline = results["arms"][name], results["baseline"]
     same = arm["tokens"] == results["arms"][baseline]["tokens"]
     yield sentence(name, baseline, "at equal tokens" if same else "on unequal tokens", arm["difference"])
-    if results["equal_time"]:
+    if arm["equal_time"]:
         yield sentence(name, baseline, "at equal time", (arm["at_equal_time"] or {}).get("difference"))
 
 
