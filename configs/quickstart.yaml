@@ -1,12 +1,13 @@
-# A small MoE on the source of your own Python standard library. No download; about two minutes on 2 cores.
+# A small MoE on the source of your own Python standard library. No download; about 90 seconds on 2 cores.
+# In so short a run, more tokens through a shallow model beat a deeper one: see docs/experiments.md.
 seed_everything: 0
 model:
   arch:
-    d_model: 96
-    n_layers: 4
-    n_heads: 4
-    context_length: 128
-    d_ff: 384
+    d_model: 64
+    n_layers: 2
+    n_heads: 2
+    context_length: 64
+    d_ff: 256
     qk_norm: head
     init: torch
     zero_init_outputs: true
@@ -15,7 +16,7 @@ model:
       top_k: 2
       router: {score: sigmoid}
   balancers:
-    bias: {class_path: SignBias, init_args: {rate: 0.001}}
+    bias: {class_path: SignBias, init_args: {rate: 0.003}}
   optim:
     name: muon
     lr: 0.005
@@ -23,11 +24,12 @@ model:
     weight_decay: 0.0
     schedule: wsd
     warmup_fraction: 0.02
-    decay_fraction: 0.5
-    final_lr_fraction: 0.05
+    decay_fraction: 0.7
+    final_lr_fraction: 0.02
 data:
   source: python-stdlib
   tokenizer: char
-  batch_size: 16
+  batch_size: 32
 trainer:
   max_steps: 600
+  val_check_interval: 0.2
