@@ -73,9 +73,9 @@ class Theirs:
             {"params": [], "lr": config.muon_lr, "weight_decay": config.muon_weight_decay, "muon": True},
         ]
         for name, parameter in self.model.named_parameters():
-            groups[config.name == "muon" and "_proj" in name and parameter.ndim > 1]["params"].append(
-                parameter
-            )
+            # A family that always has shared experts stands in for none with a width of 0.
+            is_matrix = "_proj" in name and parameter.ndim > 1 and parameter.numel() > 0
+            groups[config.name == "muon" and is_matrix]["params"].append(parameter)
         return Muon([g for g in groups if g["params"]], config.betas, config.eps, config.muon_momentum)
 
     def decode(self, prompt: Tensor, tokens: int) -> list[int]:

@@ -52,7 +52,12 @@ def peak_bytes(run: Callable[[], Any], device: torch.device) -> int | None:
         return None
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        run()
+        # Allocations alone: to record every operator of a decoding run as well takes seconds.
+        torch.autograd._enable_record_function(False)
+        try:
+            run()
+        finally:
+            torch.autograd._enable_record_function(True)
     assert profile.kineto_results is not None
     changes = [(e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"]
     return max(accumulate((size for _, size in sorted(changes)), initial=0))

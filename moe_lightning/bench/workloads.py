@@ -11,7 +11,7 @@ from moe_lightning.bench.cases import Case
 from moe_lightning.bench.contenders import Contender
 from moe_lightning.model.accounting import measure
 
-PROMPT_TOKENS, NEW_TOKENS = 8, 48
+PROMPT_TOKENS, NEW_TOKENS = 8, 32
 USUAL_COMMON, SKEWED_COMMON = 0.15, 1.5
 # The optimiser does all its work, but the routing stays as it is, and the same for every contender.
 STILL_RATE = 1e-12

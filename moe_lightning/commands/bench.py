@@ -30,7 +30,7 @@ def add_flags(parser: Any) -> None:
         "--parts",
         nargs="+",
         choices=list(WORKLOADS),
-        help="What to time. By default all, but scaling only for the standard shapes.",
+        help="What to time, on every shape. scaling takes the first alone.",
     )
     parser.add_argument("--shapes", nargs="+", help="Each as width,expert_hidden,experts,top_k[,batch_size].")
     parser.add_argument("--repeats", type=int, default=7, help="Rounds in which the contenders take turns.")
@@ -94,8 +94,12 @@ def main(argv: list[str]) -> None:
     require(flags.repeats >= 1, f"--repeats must be at least 1, not {flags.repeats}")
     cases, standard = read_cases(settings)
     first = cases[0]
-    scales = standard and first.device.type == "cpu"  # the GPU's shapes are too large to grow tenfold
-    contests = plan(flags.parts or [part for part in WORKLOADS if scales or part != "scaling"], cases)
+    if flags.parts:
+        contests = plan(flags.parts, cases)
+    elif standard and first.device.type == "cpu":  # everything on every shape would take too long
+        contests = plan(["step"], cases) + plan(["layer", "decode", "scaling"], [first])
+    else:
+        contests = plan(["layer", "step", "decode"], cases)
 
     keeps_memory = not flags.default_allocator and keep_freed_memory()
     rate = matmul_rate(first.device, first.product_dtype)

@@ -104,4 +104,6 @@ def run_experts(
     name = choose_backend(requested, x.device, dtype, networks)
     if name == "reference":
         return reference_experts(x, experts, weights, networks)
+    if x.dtype == dtype:
+        return BACKENDS[name](x, experts, weights, networks.to(dtype))
     return BACKENDS[name](x.to(dtype), experts, weights, networks.to(dtype)).to(x.dtype)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from moe_lightning.kernels.activations import activate
 from moe_lightning.kernels.feedforward import FeedForwardWeights, feed_forward
 from moe_lightning.kernels.opaque import opaque
 from moe_lightning.kernels.sorting import Combine, Dispatch, sort_by_expert
@@ -71,18 +72,22 @@ def grouped_experts(
 
 def lone_token_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights) -> Tensor:
     """In decoding there is nothing to sort, and no call to make for the experts that were not chosen."""
-    chosen = experts[0].tolist()
-
-    def linear(inputs: Tensor, matrices: Tensor, biases: Tensor | None) -> Tensor:
-        y = torch.stack([torch.mv(matrices[e], row) for e, row in zip(chosen, inputs.unbind(), strict=True)])
-        return y if biases is None else y + biases[chosen]
-
-    return weights.to(x.dtype) @ feed_forward(x.expand(len(chosen), -1), networks, linear)
+    (chosen,), (shares,), token = experts.tolist(), weights.tolist(), x[0]
+    h = torch.stack([networks.w_in[e].mv(token) for e in chosen])
+    if networks.b_in is not None:
+        h += networks.b_in[chosen]
+    y = torch.zeros_like(token)
+    for e, share, hidden in zip(chosen, shares, activate(h, networks.activation).unbind(), strict=True):
+        y.addmv_(networks.w_out[e], hidden, alpha=share)
+        if networks.b_out is not None:
+            y.add_(networks.b_out[e], alpha=share)
+    return y[None]
 
 
 def sorted_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights) -> Tensor:
     """For any device, dtype and width. On a CPU `grouped_mm` is the same loop, without Python in it."""
-    if not torch.is_grad_enabled() and not torch.compiler.is_compiling() and len(x) == 1:
+    plain = not (torch.is_grad_enabled() or networks.hidden_dropout or networks.output_dropout)
+    if plain and not torch.compiler.is_compiling() and x.shape[0] == 1:
         return lone_token_experts(x, experts, weights, networks)
     native = x.is_cpu and suits_grouped_mm(networks.w_out, x.dtype)
     return grouped_experts(x, experts, weights, networks, native)

@@ -1,5 +1,8 @@
 """Which dtype a kernel computes in, and when a hand-written CPU kernel applies."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,13 @@ def product_dtype(x: Tensor) -> torch.dtype:
     if x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Costs nothing where autocast is off already, which shows in decoding."""
+    device = x.device.type
+    active = not x.is_meta and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if active else nullcontext()
 
 
 def trains_on_cpu(x: Tensor) -> bool:

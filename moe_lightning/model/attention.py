@@ -26,10 +26,10 @@ class KVCache:
             shape = (*k.shape[:2], self.capacity, k.shape[3])
             self.layers[layer] = k.new_empty(shape), v.new_empty(shape)
         keys, values = self.layers[layer]
-        end = self.length + k.shape[2]
-        keys[:, :, self.length : end] = k
-        values[:, :, self.length : end] = v
-        return keys[:, :, :end], values[:, :, :end]
+        time = k.shape[2]
+        keys.narrow(2, self.length, time).copy_(k)
+        values.narrow(2, self.length, time).copy_(v)
+        return keys.narrow(2, 0, self.length + time), values.narrow(2, 0, self.length + time)
 
 
 def visibility(attention_mask: Tensor | None, time: int, past: int, device: torch.device) -> Tensor | None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_lightning.class_paths import construct, find_class
+from moe_lightning.kernels.precision import without_autocast
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.initialization import init_matrix
 from moe_lightning.model.routing import Routing
@@ -58,8 +59,8 @@ class Router(nn.Module):
         """Route `x` [tokens, d_model]. `token_ids` is [batch, time], and `mask` [tokens]."""
         batch, time = token_ids.shape
         token_ids = token_ids.flatten()
-        with torch.autocast(x.device.type, enabled=False):
-            logits = self.logits(x.to(torch.promote_types(x.dtype, torch.float32)), token_ids)
+        with without_autocast(x):
+            logits = self.logits(x if x.dtype.itemsize >= 4 else x.float(), token_ids)
             if self.config.temperature != 1:
                 logits = logits / self.config.temperature
             if self.training and self.config.noise:

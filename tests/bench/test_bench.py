@@ -31,7 +31,7 @@ def results(capsys, *flags):
 
 def test_a_config_is_timed_beside_twin_reference_and_transformers(capsys):
     pytest.importorskip("transformers")
-    found = results(capsys, *SMALL, "--model.optim.name=muon")
+    found = results(capsys, *SMALL, "--model.optim.name=muon", "--model.arch.moe.router.score=sigmoid")
     assert [(r["part"], r["skewed"]) for r in found] == [
         ("layer", False),
         ("layer", True),
