@@ -25,7 +25,7 @@ from moe_lightning.runs.loading import default_device, load_model
 
 MAX_TOKENS = 2**20  # every route is held in memory
 MAX_TEXT_TOKENS = 4096  # every route is in the page
-KNOCKOUT_BUDGET = 2**19  # tokens, over all knock-outs
+KNOCKOUT_BUDGET = 2**17  # tokens, over all knock-outs
 SAMPLES, SAMPLE_TOKENS = 8, 256
 
 

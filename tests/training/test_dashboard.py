@@ -49,9 +49,11 @@ def values(events, tag):
 
 
 def test_every_scalar_is_there_on_the_axis_of_optimiser_steps(events):
-    logged = """train/loss train/objective aux/load aux/load_weighted aux/z aux/z_weighted optim/lr optim/grad_norm
-        perf/tokens_per_second at_a_glance/1_train_loss at_a_glance/3_max_violation at_a_glance/4_dead_experts
-        at_a_glance/6_diagnoses""".split()  # noqa: SIM905
+    logged = ["train/loss", "train/objective", "optim/lr", "optim/grad_norm", "perf/tokens_per_second"]
+    logged += [f"aux/{name}" for name in ("load", "load_weighted", "z", "z_weighted")]
+    logged += [
+        f"at_a_glance/{name}" for name in ("1_train_loss", "3_max_violation", "4_dead_experts", "6_diagnoses")
+    ]
     logged += by_layer("router_entropy", "max_violation", "dead_experts", "dropped_tokens")
     logged += by_layer("largest_logit", "router_grad_norm")
     validated = [

@@ -74,10 +74,15 @@ def test_a_constant_weight_is_said_once_although_the_balancer_gives_a_gradient(f
     [
         [LONG, "--model.arch.zero_init_outputs=true", "--trainer.log_every_n_steps=1"],
         [SHORT, f"{ROUTER}.class_path=HashRouter"],
-        ["--trainer.max_steps=3", "--model.arch.zero_init_outputs=true", "--model.balancers.load=null", use("Shun", experts=2)],
+        [
+            "--trainer.max_steps=3",
+            "--model.arch.zero_init_outputs=true",
+            "--model.balancers.load=null",
+            use("Shun", experts=2),
+        ],
     ],
     ids=["zero outputs", "nothing to learn", "too short to tell"],
-)  # fmt: skip
+)
 def test_a_healthy_run_is_silent(fit_small, warned, flags):
     assert not diagnoses(fit_small("run", *flags))
     assert not warned()
@@ -96,7 +101,14 @@ def test_a_passing_spell_too_few_tokens_and_a_text_learned_by_heart_are_no_sickn
 
     def step(counts, size, loss):
         one = torch.ones(1)
-        return Observation(torch.tensor([counts]).double(), 50 * size * one, size * one, (1 - size) * one, loss, {"load": 5 * size + 0.01})  # fmt: skip
+        return Observation(
+            torch.tensor([counts]).double(),
+            50 * size * one,
+            size * one,
+            (1 - size) * one,
+            loss,
+            {"load": 5 * size + 0.01},
+        )
 
     sick, well = step([400, 400, 0, 0, 0, 0, 0, 0], 1, loss=2), step([100] * 8, 0, loss=0.001)
     assert found(sick, sick) == set(SICKNESSES)
