@@ -147,6 +147,7 @@ def fit(settings: Settings, trainer: Any, run_dir: str | None, cleanup: ExitStac
         fit_report.print_plan(settings, facts, folder, clock.tokens_per_step, step, changes)
     if trainer.world_size > 1 and not is_launched_externally(trainer.strategy):
         os.environ[LAUNCHER] = f"{os.getpid()}:{folder.path}"
+        cleanup.callback(os.environ.pop, LAUNCHER)
     trainer.fit(module, datamodule=data)
     if trainer.is_global_zero:
         summary = summarize(

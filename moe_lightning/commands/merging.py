@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from moe_lightning.commands.layering import Arguments, lookup, merge, read_config
+from moe_lightning.commands.layering import Arguments, locate, lookup, merge, read_config
 from moe_lightning.commands.parsing import Parser
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConfig
@@ -17,6 +17,8 @@ UNSET = object()
 def merge_layers(arguments: Arguments) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The merged config, and if `moe=null` made it a dense twin, the MoE's architecture."""
     files = [read_config(path) for path in arguments.files]
+    for file in files:
+        forget_replaced_source(file, arguments.rest)
     layers = files + arguments.flags
     merged: dict[str, Any] = {}
     if all(lookup(layer, "model.balancers", UNSET) is UNSET for layer in files):
@@ -53,6 +55,17 @@ def merge_layers(arguments: Arguments) -> tuple[dict[str, Any], dict[str, Any] |
     moe_arch = check_architecture({**merged["model"]["arch"], "moe": dense_by})
     merged["model"]["arch"]["d_ff"] = moe_arch.dense_twin().d_ff
     return merged, moe_arch.to_dict()
+
+
+def forget_replaced_source(file: dict[str, Any], flags: list[str]) -> None:
+    """A Hub data set's subset and splits mean nothing to the source that a flag puts in its place."""
+    own, given = lookup(file, "data.source"), None
+    for word, following in zip(flags, [*flags[1:], None], strict=False):
+        if word.partition("=")[0] == "--data.source":
+            given = word.partition("=")[2] or following
+    if own is not None and given is not None and locate(given) != own:
+        for key in ("subset", "split", "val_split", "revision"):
+            file["data"].pop(key, None)
 
 
 def add_architecture(parser: Parser) -> None:

@@ -38,6 +38,10 @@ def load_model(
     backend: str = "auto",
 ) -> CausalLM:
     check_allowed(checkpoint.arch, allow)
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"torch cannot use the device {device!r} here. Try cpu") from error
     if has_own_router(checkpoint.arch):  # it may hold state that only its constructor makes
         model = CausalLM(checkpoint.arch, backend, seed=0).to(device)
     else:

@@ -13,6 +13,7 @@ PLAIN_LINES = 10
 class StepProgress(Callback):
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
+        self.printed = 0
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         status = TextColumn("{task.description}", markup=False)
@@ -38,7 +39,8 @@ class StepProgress(Callback):
         if self.bar.live.is_started:
             validation = f"  val {module.validation['val_loss']:.3f}" if module.validation else ""
             self.bar.update(self.task, completed=step, description=status + validation)
-        elif step in (1, last) or step % max(1, last // PLAIN_LINES) == 0:
+        elif module.report.step == step and (step in (1, last) or step - self.printed >= last / PLAIN_LINES):
+            self.printed = 0 if step == 1 else step
             print(f"step {step:>{len(str(last))}}/{last}  {status}", flush=True)
 
     def on_train_end(self, *_: Any) -> None:

@@ -1,7 +1,9 @@
 """Lightning strategies for `ddp`, `fsdp2` and `expert_parallel`."""
 
+import atexit
 import os
 import socket
+import sys
 import threading
 import time
 from typing import Any
@@ -49,7 +51,10 @@ def join_on_loopback(strategy: Any) -> None:
     listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
     store = dist.TCPStore("127.0.0.1", port, world, is_master=rank == 0, master_listen_fd=listener)
     backend = "nccl" if strategy.root_device.type == "cuda" else "gloo"
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def is_launched_externally(strategy: Any) -> bool:
