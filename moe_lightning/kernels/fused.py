@@ -104,7 +104,7 @@ def fused_backward(
     """The gradients of each row's input, of w_in and w_out, and of those biases that exist."""
     d_rows, d_w_in, d_w_out, d_b_in, d_b_out = empty_gradients(d_y, x, tokens, ends, w_in, w_out)
     (rows, hidden), d_model, d_before = after.shape, x.shape[1], torch.empty_like(before)
-    inputs = d_y, w_out, before, d_before
+    inputs: tuple[Tensor | None, ...] = d_y, w_out, before, d_before
     over_rows(hidden_backward, *inputs, ends=ends, rows=rows, k=d_model, n=hidden, ACTIVATION=activation)
     if dropout is not None:
         d_before.unflatten(1, (-1, hidden)).mul_(dropout[:, None])
@@ -126,7 +126,7 @@ class FusedNetworks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, activation: str, rows: Tensor, *tensors: Any) -> Tensor:
-        y, before, after = fused_forward(*tensors, activation)
+        y, before, after = fused_forward(*tensors, activation)  # type: ignore[call-arg]
         ctx.save_for_backward(rows, *tensors, before, after)
         ctx.activation = activation
         return y
@@ -135,7 +135,7 @@ class FusedNetworks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         rows, *kept = ctx.saved_tensors
-        d_rows, *d_networks = fused_backward(d_y.contiguous(), *kept, ctx.activation)
+        d_rows, *d_networks = fused_backward(d_y.contiguous(), *kept, ctx.activation)  # type: ignore[call-arg]
         grads = None, None, sum_rows(d_rows, rows), None, None, *d_networks, None
         return tuple(g if needed else None for g, needed in zip(grads, ctx.needs_input_grad, strict=True))
 
