@@ -33,3 +33,16 @@ test-browser: $(READY)
 test-gpu: $(READY)
 	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA device')"
 	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+bench: $(READY)
+	$(MOE) bench $(ARGS)
+
+bench-gpu: test-gpu
+	$(MOE) bench
+	$(MOE) bench --model.backend=triton --parts layer step
+
+bench-data: $(READY)
+	$(BIN)/python benchmarks/data.py speed subwords memory loader
+
+compare: $(READY)
+	@$(MOE) compare --config dense_vs_moe $(ARGS)

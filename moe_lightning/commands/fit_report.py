@@ -106,6 +106,8 @@ def print_results(folder: RunFolder, arch: Architecture, tokenizer: Tokenizer) -
     allow = f" --allow {arch.moe.router.class_path}" if arch.moe and has_own_router(arch) else ""
     print(f"\nnext\n  {program('tensorboard')} --logdir {short(folder.path)}")
     print(f"  {command('generate')} {short(folder.path)} --prompt {prompt}{allow}")
+    if arch.moe is not None:
+        print(f"  {command('analyze')} {short(folder.path)}{allow}")
 
 
 def print_finished(folder: RunFolder) -> None:
