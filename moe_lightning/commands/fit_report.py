@@ -49,9 +49,10 @@ def print_plan(
     tokens, corpus = steps * tokens_per_step, facts["corpus_tokens"]
     passes = f"{tokens / corpus:.2g} passes over the data's {corpus:,}" if corpus else "streamed"
     processes = f" × {facts['processes']}" if facts["processes"] > 1 else ""
+    shape = f"depth {arch.n_layers}, width {arch.d_model}"
     print_fields(
         {
-            "model": f"{kind}; {arch.n_layers} layers of width {arch.d_model}; vocabulary {arch.vocab_size:,}",
+            "model": f"{kind}; {shape}; vocabulary {arch.vocab_size:,}",
             "parameters": f"{facts['total_parameters']:,} total, {facts['active_parameters']:,} active",
             "tokens": f"{tokens:,} in {steps:,} steps; {passes}",
             "back end": f"{facts['backend']} on {facts['device']}{processes}, {facts['precision']}",
@@ -89,13 +90,15 @@ def print_results(folder: RunFolder, arch: Architecture, tokenizer: Tokenizer) -
     print(f"\ntrained {summary['train_seconds']:.1f} s at {summary['tokens_per_second']:,.0f} tokens/s")
     if summary["val_loss"] is not None:
         print(
-            f"validation loss {summary['val_loss']:.4f} nats per token, {summary['val_bits_per_byte']:.4f} bits per byte"
+            f"validation loss {summary['val_loss']:.4f} nats per token, "
+            f"{summary['val_bits_per_byte']:.4f} bits per byte"
         )
         for source, loss in summary.get("val_loss_by_source", {}).items():
             print(f"  {loss:.4f} on {printable(source)}")
     if "expert_usage" in summary:
         print(
-            f"\nexpert usage (maximum violation {summary['max_violation']:.2f}, {summary['dead_experts']} dead)"
+            f"\nexpert usage (maximum violation {summary['max_violation']:.2f}, "
+            f"{summary['dead_experts']} dead)"
         )
         print("\n".join(usage_lines(summary["expert_usage"], arch.moe_layers)))
     sample = printable(summary["sample"] or "")

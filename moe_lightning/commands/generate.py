@@ -48,8 +48,8 @@ def show_routing(model: CausalLM, prompts: list[list[int]]) -> None:
     ]
     for layer, routing in zip(model.arch.moe_layers, out.routings, strict=True):
         lines.append(
-            f"layer {layer}: router logits {list(routing.logits.shape)}, experts {list(routing.experts.shape)}, "
-            f"assignments {routing.counts().tolist()}"
+            f"layer {layer}: router logits {list(routing.logits.shape)}, "
+            f"experts {list(routing.experts.shape)}, assignments {routing.counts().tolist()}"
         )
     print("\n".join(lines if out.routings else [*lines, "a dense model routes nothing"]), file=sys.stderr)
 

@@ -131,7 +131,7 @@ class LanguageModelModule(LightningModule):
     @property
     def is_logged_step(self) -> bool:
         """Whether the step under way is reported. The others spend nothing on statistics."""
-        step, every = self.global_step + 1, self.trainer.log_every_n_steps
+        step, every = self.global_step + 1, self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         return step == 1 or step == self.trainer.max_steps or (every > 0 and step % every == 0)
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:

@@ -47,4 +47,5 @@ class StepProgress(Callback):
         if hasattr(self, "bar") and self.bar.live.is_started:
             self.bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()

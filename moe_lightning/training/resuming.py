@@ -64,7 +64,8 @@ def check_changes(earlier: dict[str, Any], now: dict[str, Any], finished: bool) 
             ("model.", "trainer.max_steps", "trainer.gradient_clip", "trainer.precision")
         ):
             raise UserError(
-                f"{change}, but no steps are left to apply that to. Raise --trainer.max_steps, or use a new --run_dir"
+                f"{change}, but no steps are left to apply that to. "
+                "Raise --trainer.max_steps, or use a new --run_dir"
             )
         applied.append(change)
     if earlier["windows_per_step"] != now["windows_per_step"]:

@@ -54,7 +54,7 @@ def start_at_step(trainer: Trainer, step: int) -> None:
 
 
 def save(path: Path, contents: dict[str, Any], rank: int) -> None:
-    """Write one file, or for a sharded model a new folder that `path` then links to. All processes call it."""
+    """Write one file, or for a sharded model a folder that `path` then links to. All processes call it."""
     sharded = {section: {n: t for n, t in contents[section].items() if is_sharded(t)} for section in SECTIONS}
     index = contents | {
         section: {
@@ -85,7 +85,7 @@ def save(path: Path, contents: dict[str, Any], rank: int) -> None:
 
         def write_shard() -> None:
             folder.mkdir(exist_ok=True)
-            shard = {
+            shard: dict[str, Any] = {
                 s: {n: local(t).detach().to("cpu", copy=True) for n, t in mine[s].items()} for s in SECTIONS
             }
             write_file(folder / f"shard-{rank}.pt", shard)

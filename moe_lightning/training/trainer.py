@@ -48,7 +48,7 @@ def precision_name(trainer: dict[str, Any]) -> str:
     )
     require(
         name != "16-mixed" or trainer["strategy"] not in SHARDED,
-        f"trainer.precision=16-mixed cannot work with {trainer['strategy']}, whose gradients are sharded. Use bf16-mixed",
+        f"trainer.precision=16-mixed cannot work with {trainer['strategy']}'s sharded gradients. Use bf16-mixed",
     )
     return name
 
@@ -80,7 +80,7 @@ def validation_interval(trainer: dict[str, Any]) -> int:
         isinstance(interval, int) and interval >= 1,
         f"trainer.val_check_interval must be a number of steps or a fraction of the run, not {interval!r}",
     )
-    return interval
+    return int(interval)
 
 
 def trainer_overrides(trainer: dict[str, Any]) -> dict[str, Any]:

@@ -9,12 +9,29 @@ from tests.readers import summary
 pytestmark = pytest.mark.filterwarnings("ignore::moe_lightning.errors.SetupWarning")
 
 SHRUNK = {
-    "model.arch": {"d_model": 32, "n_layers": 2, "n_heads": 2, "n_kv_heads": "null", "head_dim": "null", "context_length": 16, "d_ff": 64, "vocab_size": "null"},
+    "model.arch": {
+        "d_model": 32,
+        "n_layers": 2,
+        "n_heads": 2,
+        "n_kv_heads": "null",
+        "head_dim": "null",
+        "context_length": 16,
+        "d_ff": 64,
+        "vocab_size": "null",
+    },
     "data": {"batch_size": 2, "val_tokens": 64, "tokenizer": "char", "stream": "false", "num_workers": 0},
-    "trainer": {"max_steps": 2, "val_check_interval": 2, "accelerator": "cpu", "strategy": "auto", "devices": 1, "num_nodes": 1, "accumulate_grad_batches": 1},
+    "trainer": {
+        "max_steps": 2,
+        "val_check_interval": 2,
+        "accelerator": "cpu",
+        "strategy": "auto",
+        "devices": 1,
+        "num_nodes": 1,
+        "accumulate_grad_batches": 1,
+    },
     "model": {"compile": "false"},
     "monitor": {"sample_tokens": 1, "pictures": "false"},
-}  # fmt: skip
+}
 
 
 def describe(capsys, name):

@@ -28,12 +28,28 @@ COMMON = [
     "--model.arch.init=torch",
 ]
 RECIPES = {
-    "global loss": ["--model.balancers.load.scope=global", "--model.balancers.load.weight=0.1", "--model.arch.tie_embeddings=true", "--model.arch.moe.shared_experts=1", "--model.arch.ffn_bias=true"],
-    "sign bias": ["--model.balancers.load=null", "--model.balancers.bias=SignBias", "--model.optim.name=muon"],
+    "global loss": [
+        "--model.balancers.load.scope=global",
+        "--model.balancers.load.weight=0.1",
+        "--model.arch.tie_embeddings=true",
+        "--model.arch.moe.shared_experts=1",
+        "--model.arch.ffn_bias=true",
+    ],
+    "sign bias": [
+        "--model.balancers.load=null",
+        "--model.balancers.bias=SignBias",
+        "--model.arch.moe.router.score=sigmoid",
+        "--model.optim.name=muon",
+    ],
     # With experts 2 and 3 idle, expert parallelism sends rank 1 no token. Renormalising would leave their
     # router rows a gradient of rounding noise alone, which Adam blows up differently in every run.
-    "idle experts": ["--model.balancers.load=null", "--model.arch.moe.router.renormalize=false", use("Shun", experts=2), "--model.activation_checkpointing=true"],
-}  # fmt: skip
+    "idle experts": [
+        "--model.balancers.load=null",
+        "--model.arch.moe.router.renormalize=false",
+        use("Shun", experts=2),
+        "--model.activation_checkpointing=true",
+    ],
+}
 
 
 @pytest.fixture(scope="module")
@@ -248,7 +264,7 @@ def test_a_sharded_run_works_in_one_process(train, strategy, tmp_path, capsys):
     )
     run(["generate", str(folder), "--prompt=fox", "--max_new_tokens=3"])
     assert capsys.readouterr().out.startswith("fox")
-    run(["export", str(train("idle experts", strategy, 2)), str(tmp_path / "exported")])
+    run(["export", str(train("sign bias", strategy, 2)), str(tmp_path / "exported")])
     assert list((tmp_path / "exported").glob("*.safetensors"))
 
 

@@ -1,4 +1,4 @@
-"""Stored formats. The folders in `formats/` were written by the release that introduced them: never remake them."""
+"""Stored formats. Each folder in `formats/` is from the release that introduced it: never remake one."""
 
 import json
 import os
