@@ -48,7 +48,7 @@ def precision_name(trainer: dict[str, Any]) -> str:
     )
     require(
         name != "16-mixed" or trainer["strategy"] not in SHARDED,
-        f"trainer.precision=16-mixed cannot work with {trainer['strategy']}'s sharded gradients. Use bf16-mixed",
+        f"trainer.precision=16-mixed cannot work with {trainer['strategy']}'s shards. Use bf16-mixed",
     )
     return name
 
