@@ -1,5 +1,6 @@
 """Train a model, or continue the run in --run_dir."""
 
+import errno
 import os
 import sys
 from contextlib import ExitStack
@@ -54,6 +55,13 @@ def main(argv: list[str]) -> None:
             fit_report.print_interruption(stop.step, settings.values["run_dir"])
         # Lightning kills the first process as soon as a child fails, perhaps before it has said this.
         sys.exit(0 if parent else 128 + stop.signal_number)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"could not write to {error.filename or settings.values['run_dir']}: {error.strerror}. "
+            "Any earlier checkpoint is as it was. Make room, then continue the run"
+        ) from error
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise UserError(

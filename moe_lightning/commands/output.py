@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +29,13 @@ def hush_libraries() -> None:
             shown.add(str(message))
             print(f"warning: {message}", file=sys.stderr)
 
+    def report_thread_failure(failure: threading.ExceptHookArgs) -> None:
+        # TensorBoard's writer raises its error again in the main thread, which makes a message of it.
+        if not type(failure.thread).__module__.startswith("tensorboard"):
+            threading.__excepthook__(failure)
+
     warnings.showwarning = show
+    threading.excepthook = report_thread_failure
 
 
 def _finite(value: Any) -> Any:

@@ -121,5 +121,5 @@ def _together(path: Path, write: Callable[[], None], mine: bool) -> None:
     for reason in filter(None, gather_from_processes(failure)):
         raise UserError(
             f"could not write {path}: {reason}. Any earlier checkpoint is as it was. "
-            "Make room, then run the same command again"
+            "Make room, then continue the run"
         )

@@ -20,11 +20,20 @@ POINTERS = {
 }
 
 
-def test_the_kernels_equal_the_reference_in_the_interpreter():
+def test_the_kernels_equal_the_reference_and_the_golden_outputs_in_the_interpreter():
     # Triton chooses between interpreter and compiler when it is imported, so this takes a new process.
-    tests = Path(__file__).with_name("test_experts.py")
+    tests = [Path(__file__).with_name("test_experts.py"), Path(__file__).parents[1] / "model/test_golden.py"]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", str(tests), "-k", "triton-cpu"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            *tests,
+            "-k",
+            "triton-cpu or (golden and triton)",
+        ],
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,

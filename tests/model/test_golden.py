@@ -23,7 +23,9 @@ PARTICULARS = {
     "stories_top1": {"d_ff": 64},
 }
 pytestmark = pytest.mark.filterwarnings("ignore::moe_lightning.errors.SetupWarning")
-each_backend = pytest.mark.parametrize("backend", ["auto", *BACKENDS])
+# On a CPU Triton needs its interpreter, in which tests/kernels/test_triton.py runs these tests.
+RUNNABLE = [name for name in BACKENDS if name != "triton" or os.environ.get("TRITON_INTERPRET") == "1"]
+each_backend = pytest.mark.parametrize("backend", RUNNABLE)
 
 
 def close(ours, theirs):

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -165,3 +166,17 @@ def test_muon_takes_the_blocks_matrices_and_adamw_the_rest():
         "ffn.experts.w_out",
     }
     assert sum(len(group["params"]) for group in groups) == len(names)
+
+
+def test_a_compiled_run_has_the_same_checkpoint(fit_small, monkeypatch):
+    flags = ["--model.arch.tie_embeddings=true", "--model.arch.n_layers=1", "--model.arch.init=torch"]
+    graphs = []
+
+    def backend(graph, inputs):  # Inductor would take minutes
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    compiled = fit_small("compiled", *flags, "--model.compile=true")
+    assert graphs
+    torch.testing.assert_close(weights(compiled), weights(fit_small("plain", *flags)), rtol=0, atol=1e-5)

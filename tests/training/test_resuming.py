@@ -80,8 +80,12 @@ def test_a_streamed_run_continues_from_its_cursor(flags, tmp_path):
 
 @pytest.mark.parametrize(
     "accident, status, message",
-    [(use("FillDisk", step=5, size=60_000), 1, "could not write"), (use("Poison", step=5), 3, "not finite")],
-    ids=["full disk", "NaN"],
+    [
+        (use("FillDisk", step=5, size=60_000), 1, "could not write"),
+        (use("FillDisk", step=5, size=4_000), 1, "could not write"),
+        (use("Poison", step=5), 3, "not finite"),
+    ],
+    ids=["no room for a checkpoint", "no room for events", "NaN"],
 )
 def test_an_accident_stops_with_a_message_and_keeps_the_last_checkpoint(
     flags, tmp_path, accident, status, message
