@@ -137,7 +137,8 @@ def resolve(definition: Definition, base: Settings, arguments: list[str]) -> tup
 
 
 def resolve_arm(definition: ArmDefinition, settings: Settings, trainer: Any) -> Arm:
-    values, arch, matched_total = {**settings.values, "run_dir": None}, settings.arch, None
+    values: dict[str, Any] = {**settings.values, "run_dir": None}
+    arch, matched_total = settings.arch, None
     require(trainer.limit_val_batches, "a study compares validation losses. Unset trainer.limit_val_batches")
     require(trainer.num_nodes == 1, "a study runs on one machine. Set trainer.num_nodes=1")
     if definition.twin is not None:

@@ -138,6 +138,9 @@ def duration(seconds: float) -> str:
 
 def conduct(schedule: Schedule, pool: Pool, paces: dict[str, Pace]) -> None:
     for run, seconds in drain(pool, schedule.ready):
+        if summary := run.summary:  # a whole run says more than a probe did
+            each = summary["train_seconds"] / summary["steps"]
+            paces = paces | {run.arm.name: paces[run.arm.name]._replace(step_seconds=each)}
         left = work_left(schedule, paces)
         outcome = "diverged" if run.loss is None else f"loss {run.loss:.4f}"
         to_go = f"; {len(left)} to go, about {duration(sum(left) / len(pool.slots))}" if left else ""

@@ -93,7 +93,7 @@ def overview(results: dict[str, Any]) -> bytes:
     costs, heights = ["tokens", "FLOPs", "seconds"][: 2 + timed], (3.9, 1.1 + 0.3 * len(names))
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(10, sum(heights)), dpi=110, layout="constrained")
-        above, below = figure.subfigures(2, height_ratios=heights)
+        above, below = figure.subfigures(2, height_ratios=heights, squeeze=False)[:, 0]
         curves = above.subplots(1, len(costs), sharey=True)
         for axes, cost in zip(curves, costs, strict=True):
             draw_curves(axes, results, cost, colours)

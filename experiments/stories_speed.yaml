@@ -1,0 +1,19 @@
+# stories_top1 reaches 1.064 nats per character after 49 million characters. How soon can 2 cores get there?
+# Its text is nearly all ASCII, so that is 1.535 bits per byte, which holds for any tokenizer.
+title: The quickest way to stories_top1's loss
+base: quickstart
+model.optim.lr: 0.015
+data:
+  source: roneneldan/TinyStories
+  max_shards: 1
+  max_tokens: 4000000
+  separator: '\n'
+  tokenizer: bpe
+  bpe_vocab_size: 1024
+trainer.max_steps: 150
+monitor: {pictures: false, probe_tokens: 0}
+arms:
+  moe: {equal_time: false}
+  dense: {twin: active}
+baseline: dense
+seeds: [0, 1, 2]

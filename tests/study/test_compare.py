@@ -1,0 +1,187 @@
+"""Whole studies, with real runs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+from filelock import FileLock
+from scipy import stats
+
+from moe_lightning import cli
+from moe_lightning.errors import UserError
+
+
+def summary(run):
+    return json.loads(Path(run, "summary.json").read_text())
+
+
+def config(run):
+    return yaml.safe_load(Path(run, "config.yaml").read_text())
+
+
+def written(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("summary.json")}
+
+
+@pytest.fixture(scope="module")
+def automatic(compare, base_config, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("automatic")
+    return folder, compare(base_config, "--seeds=[3,1]", "--run_dir", folder)
+
+
+def test_the_automatic_study_matches_active_and_total_parameters(automatic):
+    _, results = automatic
+    moe, dense, total = (results["arms"][name] for name in ("moe", "dense", "dense_total"))
+    assert dense["active_parameters"] == pytest.approx(moe["active_parameters"], rel=0.02)
+    assert total["total_parameters"] == pytest.approx(moe["total_parameters"], rel=0.02)
+    assert moe["total_parameters"] > 1.3 * dense["total_parameters"]
+    for arm in (moe, dense, total):
+        assert [config(run)["seed_everything"] for run in arm["runs"]] == [3, 1]
+        assert {summary(run)["total_parameters"] for run in arm["runs"]} == {arm["total_parameters"]}
+
+
+def test_the_difference_is_scipys_on_the_runs_own_summaries(automatic):
+    folder, results = automatic
+    moe, dense = ([summary(run)["val_loss"] for run in results["arms"][n]["runs"]] for n in ("moe", "dense"))
+    expected = stats.ttest_rel(moe, dense).confidence_interval(0.95)
+    assert results["arms"]["moe"]["difference"]["interval"] == pytest.approx(list(expected))
+    assert json.loads((folder / "results.json").read_text())["arms"] == results["arms"]
+
+
+def test_an_arms_run_is_the_run_that_fit_makes(automatic, base_config, tmp_path):
+    flags = ["--model.arch.moe=null", "--seed_everything=1", f"--run_dir={tmp_path}"]
+    cli.run(["fit", "--config", str(base_config), *flags])
+    assert summary(tmp_path)["val_loss"] == pytest.approx(automatic[1]["arms"]["dense"]["val_losses"][1])
+
+
+def test_at_equal_time_the_baseline_gets_a_whole_schedule_of_its_own(automatic):
+    moe, dense = (automatic[1]["arms"][name] for name in ("moe", "dense"))
+    for ours, theirs, again in zip(moe["runs"], dense["runs"], moe["at_equal_time"]["runs"], strict=True):
+        fitting = 16 * summary(ours)["train_seconds"] / summary(theirs)["train_seconds"]
+        assert config(again)["trainer"]["max_steps"] == summary(again)["steps"] == max(1, round(fitting))
+        assert config(again)["model"] == config(theirs)["model"]
+        assert config(again)["seed_everything"] == config(ours)["seed_everything"]
+
+
+def test_a_finished_study_trains_nothing_and_prints_its_verdict(automatic, base_config, capsys):
+    folder, results = automatic
+    before = written(folder)
+    cli.run(["compare", f"--config={base_config}", "--seeds=[3,1]", f"--run_dir={folder}"])
+    output = capsys.readouterr().out
+    assert written(folder) == before
+    assert f"{results['arms']['moe']['difference']['mean']:+.4f} (95% interval" in output
+    assert output.index("Plan") < output.index("0 runs to go") < output.index("Verdict")
+
+
+def test_other_settings_never_reuse_finished_runs(automatic, compare, base_config):
+    with pytest.raises(UserError, match=r"model\.optim\.lr of arm moe was 0\.02 .* is now 0\.5"):
+        compare(base_config, "--model.optim.lr=0.5", "--run_dir", automatic[0])
+
+
+def test_two_processes_cannot_run_one_study(automatic, compare, base_config):
+    with FileLock(automatic[0] / ".lock"), pytest.raises(UserError, match="another process"):
+        compare(base_config, "--run_dir", automatic[0])
+
+
+def test_a_dry_run_of_a_runs_own_config_times_the_arms_and_writes_nothing(
+    automatic, compare, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    plan = compare(automatic[1]["arms"]["moe"]["runs"][0], "--dry_run", "--seeds=[0,1,2,3]")
+    assert plan["runs_left"] == 4 * (3 + 2)
+    assert (
+        plan["estimated_seconds"] > 4 * sum(a["estimated_train_seconds"] for a in plan["arms"].values()) > 0
+    )
+    assert plan["run_dir"].startswith("runs/compare-")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_arm_against_itself_cannot_be_told_and_a_crippled_one_loses(compare, write_study, tmp_path):
+    arms = {
+        "moe": {},
+        "again": {"seed_offset": 100},
+        "crippled": {"model.optim.lr": 1e-5},
+    }
+    results = compare(write_study(arms, equal_time=False, parallel=2), "--run_dir", tmp_path)
+    verdicts = [arm["difference"]["verdict"] for arm in results["arms"].values()]
+    assert verdicts == ["baseline", "cannot tell", "loses"]
+    again = results["arms"]["again"]
+    assert [config(run)["seed_everything"] for run in again["runs"]] == [100, 101, 102]
+    assert again["difference"]["mean"] != 0
+    text = (tmp_path / "results.md").read_text()
+    assert "equal time" not in text and "tokens/s" not in text  # the runs shared the machine
+
+
+def test_each_arm_gets_the_rate_that_did_best_on_other_seeds(compare, write_study, tmp_path):
+    arms = {"adamw": {}, "muon": {"model.optim.name": "muon"}}
+    study = write_study(arms, learning_rates=[1e-5, 0.03], seeds=[1000], equal_time=False)
+    results = compare(study, "--run_dir", tmp_path)
+    assert results["tuning_seeds"] == [1001]
+    for name, key in (("adamw", "lr"), ("muon", "muon_lr")):
+        tried = {
+            config(run)["model"]["optim"][key]: run for run in tmp_path.glob(f"tuning/{name}/*/seed-1001")
+        }
+        assert tried.keys() == {1e-5, 0.03}
+        best = min(tried, key=lambda rate: summary(tried[rate])["val_loss"])
+        assert config(results["arms"][name]["runs"][0])["model"]["optim"][key] == best == 0.03
+    assert any("adamw and muon is the grid's highest" in caveat for caveat in results["caveats"])
+    assert results["arms"]["muon"]["difference"]["interval"] is None
+
+
+def test_a_run_that_diverges_is_reported(compare, write_study, tmp_path):
+    study = write_study({"moe": {}, "exploding": {"model": {"optim": {"lr": 1e30}}}}, seeds=[2])
+    exploding = compare(study, "--run_dir", tmp_path)["arms"]["exploding"]
+    assert (len(exploding["runs"]), exploding["val_losses"]) == (1, [None])
+    assert exploding["difference"]["verdict"] == "diverged"
+    assert "exploding diverged with seed 2: the " in (tmp_path / "results.md").read_text()
+
+
+def test_an_arm_that_cannot_train_stops_the_study_before_any_run(compare, write_study, tmp_path):
+    stopping = {
+        "class_path": "lightning.pytorch.callbacks.EarlyStopping",
+        "init_args": {"monitor": "nothing"},
+    }
+    with pytest.raises(UserError, match=r"arm broken cannot train: .*nothing"):
+        compare(write_study({"broken": {"trainer.callbacks": [stopping]}, "moe": {}}), "--run_dir", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def group_is_alive(group):
+    listing = subprocess.run(["ps", "-Ao", "pgid=,stat="], capture_output=True, text=True, check=True).stdout
+    return any(int(pgid) == group and stat[0] != "Z" for pgid, stat in map(str.split, listing.splitlines()))
+
+
+def test_a_killed_study_leaves_no_orphan_and_the_same_command_finishes_it(
+    compare, write_study, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    arms = {"short": {}, "long": {"trainer.max_steps": 200, "checkpoint.every_n_train_steps": 20}}
+    study = write_study(arms, seeds=[0], equal_time=False)
+    command = [sys.executable, "-m", "moe_lightning", "compare", "--config", str(study)]
+    with subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_for(lambda: list(tmp_path.glob("runs/*/arms/long/seed-0/checkpoints/last.ckpt")))
+        finally:
+            os.kill(process.pid, signal.SIGKILL)
+    wait_for(lambda: not group_is_alive(process.pid))
+    finished = written(tmp_path)
+    assert [path.parts[-3] for path in finished] == ["short"]
+
+    results = compare(study)
+    assert finished.items() < written(tmp_path).items()
+    (run,) = results["arms"]["long"]["runs"]
+    assert summary(run)["steps"] == 200
+    assert "from step" in Path(run, "fit.log").read_text()

@@ -1,0 +1,112 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from moe_lightning.commands import compare as verb
+from moe_lightning.commands.settings import read_settings
+from moe_lightning.errors import UserError
+from moe_lightning.model.accounting import skeleton
+from moe_lightning.model.architecture import Architecture, MoEConfig
+from moe_lightning.study.arms import total_twin
+from moe_lightning.study.definition import SHIPPED_STUDIES, Protocol
+from moe_lightning.study.folder import StudyFolder
+from moe_lightning.study.processes import Slot, make_slots
+
+
+def resolved(scratch, *argv):
+    definition, _, arguments = verb.read_definition(list(map(str, argv)), scratch)
+    base = read_settings(arguments, "compare", None, verb.add_flags)
+    return verb.resolve(definition, base, arguments)[0]
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED_STUDIES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_shipped_study_is_found_by_name_and_its_arms_match(path, base_config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = base_config.parent / "text.txt"
+    study = resolved(tmp_path, "--config", path.stem, "--data.source", text, "--data.val_split=null")
+    assert len(study.seeds) >= 3
+    assert len({str(arm.values) for arm in study.arms}) == len(study.arms)
+    assert all(abs(study.match(arm)[1]) < 0.05 for arm in study.arms)
+
+
+def test_flags_win_over_the_study_file_and_an_arm_over_both(write_study, tmp_path):
+    arms = {"a": {}, "b": {"trainer": {"max_steps": 7}, "model.balancers.load.weight": 0.5}}
+    path = write_study(arms, seeds=[5, 6], **{"trainer.max_steps": 99, "data.batch_size": 2})
+    study = resolved(tmp_path, "--config", path, "--trainer.max_steps=50", "--seeds=[8]")
+    assert study.seeds == [8]
+    assert [arm.tokens for arm in study.arms] == [50 * 2 * 16, 7 * 2 * 16]
+    assert [arm.values["model"]["balancers"]["load"]["init_args"]["weight"] for arm in study.arms] == [
+        0.01,
+        0.5,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arms", "settings", "message"),
+    [
+        ({"a": {}}, {}, "at least two arms"),
+        ({"a": {}, "b": {}}, {"baseline": "c"}, "as `baseline`: a, b"),
+        ({"a/b": {}, "A b": {}}, {}, "would share a folder"),
+        ({"a": {}, False: {}}, {}, "Put it in quotes"),
+        ({"a": {}, "\x1b[2J": {}}, {}, "printable"),
+        ({"a": {}, "b": {"data": {"tokenizer": "byte"}}}, {}, "only on the same tokens"),
+        ({"a": {}, "b": {"seed_everything": 4}}, {}, "seed_offset"),
+        ({"a": {}, "b": {"twin": "half"}}, {}, "active or total"),
+        ({"a": {}, "b": {"model.arch.moe.top_k": 9}}, {}, "arm b: model.arch.moe.top_k (9)"),
+        ({"a": {}, "b": {}}, {"seed": [1]}, "seed"),
+        ({"a": {}, "b": {}}, {"seeds": [1, 1]}, "a value twice"),
+        ({"a": {}, "b": {}}, {"parallel": 2}, "--equal_time=false"),
+        ({"a": {}, "b": {}}, {"learning_rates": [0.1], "tuning_seeds": [2]}, "overlap"),
+        ({"a": {}, "b": {}}, {"trainer.limit_val_batches": 0}, "compares validation losses"),
+        ({"a": {}, "b": {}}, {"format_version": 2}, "Upgrade"),
+    ],
+)
+def test_a_faulty_study_is_refused_by_name(arms, settings, message, write_study, tmp_path):
+    with pytest.raises(UserError, match=re.escape(message)):
+        resolved(tmp_path, "--config", write_study(arms, **settings))
+
+
+def test_a_dense_config_has_no_automatic_study(base_config, tmp_path):
+    with pytest.raises(UserError, match="no MoE to compare"):
+        resolved(tmp_path, "--config", base_config, "--model.arch.moe=null")
+
+
+def test_the_default_folder_follows_the_settings_but_not_the_seeds(base_config, tmp_path):
+    def folder(*flags):
+        return StudyFolder.named_after("x", resolved(tmp_path, "--config", base_config, *flags)).path
+
+    assert folder() == folder("--seeds=[0,1,2,3]") != folder("--trainer.max_steps=17")
+
+
+def test_a_folder_with_other_results_is_left_alone(compare, base_config, tmp_path):
+    (tmp_path / "results.md").write_text("mine")
+    with pytest.raises(UserError, match="something other than a study"):
+        compare(base_config, "--run_dir", tmp_path)
+    assert (tmp_path / "results.md").read_text() == "mine"
+
+
+def test_a_study_folder_of_format_version_1_still_takes_its_study_and_no_other(base_config, tmp_path):
+    stored = StudyFolder(Path(__file__).with_name("version_1"))
+    assert stored.check(resolved(tmp_path, "--config", base_config, "--model.arch.d_ff=32"))["machines"]
+    with pytest.raises(UserError, match="d_ff of arm moe was 32"):
+        stored.check(resolved(tmp_path, "--config", base_config))
+
+
+def test_tuning_avoids_the_seeds_of_offset_arms_too():
+    assert Protocol(learning_rates=[0.1]).with_seeds(0, {0, 1000}).tuning_seeds == [1003]
+
+
+@pytest.mark.parametrize("moe", [MoEConfig(), MoEConfig(16, 3, 1, d_expert=20, dense_layers=1, every=3)])
+def test_the_total_twin_has_the_moes_parameters(moe):
+    arch = Architecture(vocab_size=50, moe=moe, ffn_bias=True, d_ff=100)
+    ours, theirs = (sum(p.numel() for p in skeleton(each).parameters()) for each in (arch, total_twin(arch)))
+    assert theirs == pytest.approx(ours, rel=0.02)
+    assert total_twin(arch).moe is None
+
+
+def test_gpus_are_shared_out_in_whole_groups():
+    assert make_slots(["4", "5", "6"], 1, 1) == [Slot("4"), Slot("5"), Slot("6")]
+    assert make_slots(["0", "1", "2", "3", "4"], 2, 1) == [Slot("0,1"), Slot("2,3")]
+    assert make_slots([], 1, 1) == [Slot()]
+    assert make_slots([], 1, 2) == [Slot(threads=1)] * 2
