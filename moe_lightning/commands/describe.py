@@ -71,15 +71,15 @@ def main(argv: list[str]) -> None:
         print_json(result | needs)
         return
     print_fields(result)
-    print("\nestimates for each device")
+    setup = f"strategy {trainer['strategy']}, {precision_name(trainer)}, batches of {data.batch_size}"
+    print(f"\nestimates for each device ({setup})")
     names = {
+        "parameter_bytes": "weights",
+        "gradient_bytes": "gradients",
+        "optimizer_bytes": "optimiser state",
+        "activation_bytes": "activations",
         "memory_bytes": "memory in all",
         "exchanged_bytes_per_step": "sent per step",
         "gathered_bytes": "gathered weights",
     }
-    print_fields(
-        {
-            f"  {names.get(key, key.removesuffix('_bytes'))}": f"{size / 2**20:>10,.1f} MiB"
-            for key, size in needs.items()
-        }
-    )
+    print_fields({f"  {names[key]}": f"{size / 2**20:>10,.1f} MiB" for key, size in needs.items()})

@@ -49,11 +49,14 @@ def print_plan(
     tokens, corpus = steps * tokens_per_step, facts["corpus_tokens"]
     passes = f"{tokens / corpus:.2g} passes over the data's {corpus:,}" if corpus else "streamed"
     processes = f" × {facts['processes']}" if facts["processes"] > 1 else ""
+    init_from = None if step else settings.values["init_from"]
     shape = f"depth {arch.n_layers}, width {arch.d_model}"
     print_fields(
         {
             "model": f"{kind}; {shape}; vocabulary {arch.vocab_size:,}",
             "parameters": f"{facts['total_parameters']:,} total, {facts['active_parameters']:,} active",
+            "starts from": init_from and short(init_from),
+            "data": printable(", ".join(settings.datamodule.val_names)),
             "tokens": f"{tokens:,} in {steps:,} steps; {passes}",
             "back end": f"{facts['backend']} on {facts['device']}{processes}, {facts['precision']}",
             "run folder": short(folder.path),
@@ -105,7 +108,9 @@ def print_results(folder: RunFolder, arch: Architecture, tokenizer: Tokenizer) -
     if sample:
         print("\nsample\n" + textwrap.indent(sample, "  | ", lambda _: True))
     words = [word for word in (summary["sample"] or "").split() if word.isalpha()]
-    prompt = shlex.quote(words[0] if words else printable(tokenizer.decode([tokenizer.vocab_size // 2])))
+    prompt = shlex.quote(
+        max(words, key=len) if words else printable(tokenizer.decode([tokenizer.vocab_size // 2]))
+    )
     allow = f" --allow {arch.moe.router.class_path}" if arch.moe and has_own_router(arch) else ""
     print(f"\nnext\n  {program('tensorboard')} --logdir {short(folder.path)}")
     print(f"  {command('generate')} {short(folder.path)} --prompt {prompt}{allow}")

@@ -41,7 +41,8 @@ class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:  # jsonargparse tries alternatives, and catches its own error type
             super().error(message, ex)
-        raise UserError(one_line(message)) from ex
+        hint = f". `{self.prog} --help` lists the flags" if "unrecognized arguments" in message else ""
+        raise UserError(one_line(message) + hint) from ex
 
 
 class PlainParser(argparse.ArgumentParser):

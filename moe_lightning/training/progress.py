@@ -31,17 +31,30 @@ class StepProgress(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not at_step_boundary(trainer, batch_idx) or module.report is None:
+        if not at_step_boundary(trainer, batch_idx):
             return
         step, last = trainer.global_step, trainer.max_steps
-        speed = step * self.clock.tokens_per_step / self.clock.seconds
-        status = f"loss {module.report.scalars['train/loss']:.3f}  {speed:,.0f} tokens/s"
         if self.bar.live.is_started:
-            validation = f"  val {module.validation['val_loss']:.3f}" if module.validation else ""
-            self.bar.update(self.task, completed=step, description=status + validation)
-        elif module.report.step == step and (step in (1, last) or step - self.printed >= last / PLAIN_LINES):
+            self._show(trainer, module)
+        elif module.report is None or module.report.step != step:
+            return
+        elif step in (1, last) or step - self.printed >= last / PLAIN_LINES:
             self.printed = 0 if step == 1 else step
-            print(f"step {step:>{len(str(last))}}/{last}  {status}", flush=True)
+            print(f"step {step:>{len(str(last))}}/{last}  {self._status(trainer, module)}", flush=True)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if hasattr(self, "bar") and self.bar.live.is_started:
+            self._show(trainer, module)
+
+    def _status(self, trainer: Trainer, module: Any) -> str:
+        speed = trainer.global_step * self.clock.tokens_per_step / self.clock.seconds
+        loss = f"loss {module.report.scalars['train/loss']:.3f}  " if module.report else ""
+        return f"{loss}{speed:,.0f} tokens/s"
+
+    def _show(self, trainer: Trainer, module: Any) -> None:
+        validation = f"  val {module.validation['val_loss']:.3f}" if module.validation else ""
+        status = self._status(trainer, module) + validation
+        self.bar.update(self.task, completed=trainer.global_step, description=status)
 
     def on_train_end(self, *_: Any) -> None:
         if hasattr(self, "bar") and self.bar.live.is_started:
