@@ -1,5 +1,4 @@
 # A small MoE on the source of your own Python standard library. No download; about two minutes on 2 cores.
-# In so short a run, more tokens through a shallow model beat a deeper one: see docs/experiments.md.
 seed_everything: 0
 model:
   arch:
