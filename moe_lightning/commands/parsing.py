@@ -1,6 +1,7 @@
 """The argument parser that the verbs share."""
 
 import argparse
+import re
 from typing import Any, NoReturn
 
 import yaml
@@ -21,6 +22,7 @@ set_dumper("flags", lambda values: yaml.safe_dump(values, sort_keys=False))
 
 def one_line(message: str) -> str:
     """Shorten jsonargparse's nested explanation to the setting and the reasons that matter."""
+    message = re.sub(r"Group '(.+?)' does not accept option '(.+?)'", r"there is no setting \1.\2", message)
     lines = [line.strip(" -") for line in message.splitlines()]
     noise = (
         "Does not validate against any",
@@ -41,8 +43,8 @@ class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:  # jsonargparse tries alternatives, and catches its own error type
             super().error(message, ex)
-        hint = f". `{self.prog} --help` lists the flags" if "unrecognized arguments" in message else ""
-        raise UserError(one_line(message) + hint) from ex
+        unknown = "unrecognized arguments" in message or "does not accept option" in message
+        raise UserError(one_line(message) + (". --help lists all that there are" if unknown else "")) from ex
 
 
 class PlainParser(argparse.ArgumentParser):

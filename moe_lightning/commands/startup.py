@@ -10,7 +10,7 @@ from typing import Any
 
 # Lightning imports torchmetrics, which imports these for its text and audio metrics: a third of the wait.
 UNUSED_BY_TRAINING = {"transformers": ("AutoModel", "AutoTokenizer"), "scipy.signal": ("hamming",)}
-USE_TORCHMETRICS = ("fit", "validate", "describe")
+USE_TORCHMETRICS = ("fit", "validate", "describe", "compare", "analyze")
 
 
 class _Deferred:

@@ -76,11 +76,17 @@ def run_caveats(results: dict[str, Any]) -> Iterator[str]:
 
 def clock_caveats(results: dict[str, Any]) -> Iterator[str]:
     for name, arm in results["arms"].items():
-        theirs = (arm["at_equal_time"] or {}).get("train_seconds")
-        if theirs and abs(theirs / arm["train_seconds"] - 1) > CLOCK_TOLERANCE:
+        matched = (arm["at_equal_time"] or {}).get("curves") or []
+        # Seed by seed: in the means, a run that was too fast would hide one that was too slow.
+        pairs = [
+            (ours["train_seconds"][-1], theirs["train_seconds"][-1])
+            for ours, theirs in zip(arm["curves"], matched, strict=False)
+        ]
+        ours, theirs = max(pairs, key=lambda pair: abs(pair[1] / pair[0] - 1), default=(1.0, 1.0))
+        if abs(theirs / ours - 1) > CLOCK_TOLERANCE:
             yield (
-                f"The times are not quite equal: {results['baseline']} took {theirs:.1f} s "
-                f"against {name}'s {arm['train_seconds']:.1f} s. Something else may have used the machine."
+                f"The times are not equal: on the worst seed {results['baseline']} took {theirs:.1f} s "
+                f"against {name}'s {ours:.1f} s. Something else may have used the machine."
             )
     devices = {device for arm in results["arms"].values() for device in arm["devices"]}
     if results["equal_time"] and (len(devices) > 1 or len(results["machines"]) > 1):

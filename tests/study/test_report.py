@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 from moe_lightning.model.architecture import Architecture, MoEConfig
 from moe_lightning.study import render, results, sections
 from moe_lightning.study.arms import Arm, Study
+from moe_lightning.study.caveats import clock_caveats
 from moe_lightning.study.definition import ArmDefinition, Protocol
 from moe_lightning.study.schedule import Schedule
 
@@ -126,3 +127,12 @@ def test_a_browser_shows_names_and_samples_as_text(folder):
         assert page.title() == page.inner_text("h1") == NAME
         assert page.locator("pre.sample").all_text_contents() == [SAMPLE] * 2
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 2
+
+
+def test_unequal_times_are_named_even_where_their_means_agree(found):
+    skewed = json.loads(json.dumps(found))
+    curves = skewed["arms"][NAME]["at_equal_time"]["curves"]
+    curves[0]["train_seconds"][-1] -= 10
+    curves[1]["train_seconds"][-1] += 10
+    (caveat,) = clock_caveats(skewed)
+    assert "30.0 s" in caveat and "40.0 s" in caveat
