@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 MOE := $(BIN)/python -m moe_lightning
 
-.PHONY: train test lint test-browser test-gpu bench bench-gpu bench-data compare install
+.PHONY: train test lint test-browser test-gpu bench bench-gpu bench-data compare experiment install
 
 # Flags go in ARGS: make train ARGS="--data.source my.txt"
 train: $(READY)
@@ -46,3 +46,7 @@ bench-data: $(READY)
 
 compare: $(READY)
 	@$(MOE) compare --config dense_vs_moe $(ARGS)
+
+# Any study in experiments/: make experiment NAME=balancers
+experiment: $(READY)
+	@$(MOE) compare --config $(or $(NAME),equal_tokens) $(ARGS)
