@@ -15,7 +15,7 @@ model:
       top_k: 2
       router: {score: sigmoid}
   balancers:
-    bias: {class_path: SignBias, init_args: {rate: 0.003}}
+    bias: {class_path: SignBias, init_args: {rate: 0.01}}
   optim:
     name: muon
     lr: 0.005
