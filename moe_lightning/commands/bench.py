@@ -15,6 +15,7 @@ from moe_lightning.bench.report import describe_setup, format_contest, format_se
 from moe_lightning.bench.timing import matmul_rate
 from moe_lightning.commands.layering import lookup
 from moe_lightning.commands.output import print_json
+from moe_lightning.commands.parsing import add_json_flag
 from moe_lightning.commands.settings import Settings, read_settings
 from moe_lightning.errors import UserError
 from moe_lightning.kernels.allocator import keep_freed_memory
@@ -25,7 +26,7 @@ SHAPES_BATCH_SIZE = 16
 
 
 def add_flags(parser: Any) -> None:
-    parser.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
+    add_json_flag(parser)
     parser.add_argument(
         "--parts",
         nargs="+",

@@ -15,6 +15,7 @@ from moe_lightning.commands import fit
 from moe_lightning.commands.fit_report import program, short
 from moe_lightning.commands.layering import SHIPPED_CONFIGS, read_config
 from moe_lightning.commands.output import hush_libraries, print_json
+from moe_lightning.commands.parsing import add_json_flag
 from moe_lightning.commands.settings import Settings, read_settings
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import require
@@ -72,7 +73,7 @@ def main(argv: list[str]) -> None:
 def add_flags(parser: Any) -> None:
     parser.add_class_arguments(Protocol, instantiate=False)
     parser.add_argument("--dry_run", action="store_true", help="Print the plan, and train nothing.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
+    add_json_flag(parser)
 
 
 def find_study(name: str) -> Path | None:

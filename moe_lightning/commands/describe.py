@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moe_lightning.commands.output import print_fields, print_json
+from moe_lightning.commands.parsing import add_json_flag
 from moe_lightning.commands.settings import read_settings
 from moe_lightning.data.vocabulary import ready_tokenizer
 from moe_lightning.model.accounting import measure, twin_mismatch
@@ -31,14 +32,10 @@ def count_processes(trainer: dict[str, Any]) -> int:
 
 
 def main(argv: list[str]) -> None:
-    def add_json(parser: Any) -> None:
-        parser.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
-
-    settings = read_settings(argv, "describe", __doc__, add_json)
+    settings = read_settings(argv, "describe", __doc__, add_json_flag)
     values, trainer, data = settings.values, settings.values["trainer"], settings.datamodule
     if settings.arch.vocab_size is None and data.tokenizer in ("char", "bpe"):  # the text decides
         data.bind(context_length=settings.arch.context_length, seed=0)
-        data.prepare_data()
         data.setup("fit")
         settings.set_vocabulary(data.text_tokenizer.vocab_size)
     elif settings.arch.vocab_size is None:

@@ -190,7 +190,6 @@ def prepare_data(settings: Settings, start: Checkpoint | None) -> None:
         seed=settings.values["seed_everything"],
         tokenizer=tokenizer,
     )
-    data.prepare_data()
     data.setup("fit")
     settings.set_vocabulary(data.text_tokenizer.vocab_size)
 

@@ -54,10 +54,14 @@ class PlainParser(argparse.ArgumentParser):
         raise UserError(message)
 
 
+def add_json_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
+
+
 def verb_parser(verb: str, description: str | None, *, json: bool = False, allow: bool = False) -> Parser:
     parser = Parser(prog=f"moe-lightning {verb}", description=description)
     if json:
-        parser.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
+        add_json_flag(parser)
     if allow:
         parser.add_argument(
             "--allow",

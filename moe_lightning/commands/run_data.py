@@ -50,11 +50,7 @@ def open_run_data(checkpoint: Checkpoint, flags: dict[str, Any]) -> CorpusDataMo
     data = CorpusDataModule(**{**values, **flags})
     data.bind(context_length=context_length, seed=0, tokenizer=tokenizer_from_dict(checkpoint.tokenizer))
     data.setup("validate")
-    reads_own = checkpoint.training is not None and flags.keys() <= {
-        "batch_size",
-        "num_workers",
-        "val_tokens",
-    }
+    reads_own = flags.keys() <= {"batch_size", "num_workers", "val_tokens"}
     if reads_own and checkpoint.training and checkpoint.training["data_sha256"] != data.data_sha256:
         raise UserError(
             f"the text in {data.source} has changed since this run trained on it. "

@@ -91,22 +91,19 @@ class Settings(LightningCLI):
         return self.model.arch
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        for name, kind, default, text in (
-            (
-                "run_dir",
-                str | None,
-                None,
-                "null: a new folder under runs/. A folder that holds this run: continue it.",
-            ),
-            ("init_from", str | None, None, "Start from this run's architecture, tokenizer and weights."),
-            (
-                "expert_parallel_size",
-                int | None,
-                None,
-                "Processes that share out a layer's experts. null: all.",
-            ),
-        ):
-            parser.add_argument(f"--{name}", type=kind, default=default, help=text)
+        parser.add_argument(
+            "--run_dir",
+            type=str | None,
+            help="null: a new folder under runs/. A folder that holds this run: continue it.",
+        )
+        parser.add_argument(
+            "--init_from", type=str | None, help="Start from this run's architecture, tokenizer and weights."
+        )
+        parser.add_argument(
+            "--expert_parallel_size",
+            type=int | None,
+            help="Processes that share out a layer's experts. null: all.",
+        )
         parser.add_argument(
             "--allow", action="append", default=[], help="A class or module that init_from may import."
         )
