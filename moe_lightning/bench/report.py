@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from moe_lightning.bench.cases import Case
+from moe_lightning.kernels.native.library import describe_kernels
 
 
 def device_name(device: torch.device) -> str:
@@ -29,16 +30,20 @@ def describe_setup(case: Case, peak_rate: float, keeps_freed_memory: bool) -> di
         "precision": case.precision,
         "optimizer": case.optim.name,
         "compile": case.compile,
+        "cpu_kernels": describe_kernels()
+        if (case.device.type, case.precision) == ("cpu", "32-true")
+        else None,
         "keeps_freed_memory": keeps_freed_memory,
         "matmul_flops_per_second": peak_rate,
     }
 
 
 def format_setup(setup: dict[str, Any]) -> str:
+    kernels = "torch.compile" if setup["compile"] else setup["cpu_kernels"] or "not compiled"
     return (
         f"{setup['device']}, {setup['threads']} threads, torch {setup['torch']}, "
         f"transformers {setup['transformers'] or 'not installed'}\n"
-        f"{setup['precision']}, {setup['optimizer']}, {'compiled' if setup['compile'] else 'not compiled'}; "
+        f"{setup['precision']}, {setup['optimizer']}, {kernels}; "
         f"a large matrix product runs at {setup['matmul_flops_per_second'] / 1e9:,.0f} GFLOP/s\n"
         "shapes are width,expert hidden,experts,top_k; `ours is` gives our speed over that row's"
     )

@@ -12,6 +12,7 @@ from moe_lightning.commands.output import print_fields, printable
 from moe_lightning.commands.settings import Settings
 from moe_lightning.data.tokenizers import Tokenizer
 from moe_lightning.errors import SetupWarning
+from moe_lightning.kernels.native.library import describe_kernels
 from moe_lightning.model.accounting import twin_mismatch
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.folder import RunFolder
@@ -49,6 +50,7 @@ def print_plan(
     tokens, corpus = steps * tokens_per_step, facts["corpus_tokens"]
     passes = f"{tokens / corpus:.2g} passes over the data's {corpus:,}" if corpus else "streamed"
     processes = f" × {facts['processes']}" if facts["processes"] > 1 else ""
+    kernels = f", {describe_kernels()}" if (facts["device"], facts["precision"]) == ("cpu", "32-true") else ""
     init_from = None if step else settings.values["init_from"]
     shape = f"depth {arch.n_layers}, width {arch.d_model}"
     print_fields(
@@ -58,7 +60,7 @@ def print_plan(
             "starts from": init_from and short(init_from),
             "data": printable(", ".join(settings.datamodule.val_names)),
             "tokens": f"{tokens:,} in {steps:,} steps; {passes}",
-            "back end": f"{facts['backend']} on {facts['device']}{processes}, {facts['precision']}",
+            "back end": f"{facts['backend']} on {facts['device']}{processes}, {facts['precision']}{kernels}",
             "run folder": short(folder.path),
             "continuing": f"from step {step}" if step else None,
             "changed": "; ".join(changes) or None,

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from moe_lightning.kernels.activations import activate
 from moe_lightning.kernels.feedforward import FeedForwardWeights, feed_forward
+from moe_lightning.kernels.native import experts as native_kernel
 from moe_lightning.kernels.opaque import opaque
 from moe_lightning.kernels.sorting import Combine, Dispatch, sort_by_expert
 
@@ -86,6 +87,8 @@ def lone_token_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: Fe
 
 def sorted_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights) -> Tensor:
     """For any device, dtype and width. On a CPU `grouped_mm` is the same loop, without Python in it."""
+    if native_kernel.suits(x, networks):
+        return native_kernel.native_experts(x, experts, weights, networks)
     plain = not (torch.is_grad_enabled() or networks.hidden_dropout or networks.output_dropout)
     if plain and not torch.compiler.is_compiling() and x.shape[0] == 1:
         return lone_token_experts(x, experts, weights, networks)

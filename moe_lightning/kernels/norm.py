@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from moe_lightning.kernels.native.library import applies
+from moe_lightning.kernels.native.norm import native_norm
 from moe_lightning.kernels.precision import trains_on_cpu
 
 
@@ -39,6 +41,8 @@ def is_lone_row(x: Tensor, weight: Tensor) -> bool:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Over the last dimension, in at least float32."""
+    if applies(x, weight) and weight.shape == x.shape[-1:]:
+        return native_norm(x, weight, eps)
     if not torch.compiler.is_compiling() and is_lone_row(x, weight):  # in decoding, calls are the whole cost
         mean_square = torch.linalg.vector_norm(x).item() ** 2 / x.shape[-1]
         return (x * weight).mul_((mean_square + eps) ** -0.5)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_lightning.kernels.native.library import applies
+
 
 class Rotation(NamedTuple):
     cos: Tensor  # [..., time, 1, d_rotary / 2]
@@ -20,7 +22,7 @@ def rotation_at(positions: Tensor, d_rotary: int, theta: float, dtype: torch.dty
     )
     angles = positions[..., None, None] * frequencies
     rotation = Rotation(angles.cos(), angles.sin())
-    if positions.numel() == 1 and positions.is_cpu:
+    if positions.numel() == 1 and positions.is_cpu and not applies(angles):
         identity = torch.eye(d_rotary, dtype=exact, device=positions.device)
         return rotation._replace(
             matrix=rotate(identity.view(*angles.shape[:-2], *identity.shape), rotation).view_as(identity)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_lightning.kernels.native.attention import native_attention, suits
 from moe_lightning.kernels.precision import trains_on_cpu
 from moe_lightning.kernels.rotary import Rotation, rotate
 from moe_lightning.kernels.short_attention import MAX_TIME, QKNorm, short_attention
@@ -67,11 +68,20 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
     ) -> Tensor:
-        plain_causal = visible is None and cache is None and not (self.training and self.dropout)
-        if plain_causal and x.shape[1] <= MAX_TIME and trains_on_cpu(x):
-            norm = (
-                QKNorm(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps) if self.qk_norm else QKNorm()
-            )
+        plain = visible is None and not (self.training and self.dropout)
+        norm = QKNorm(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps) if self.qk_norm else QKNorm()
+        cached = None
+        if (
+            cache is not None
+            and x.shape[1] == 1
+            and self.layer in cache.layers
+            and not torch.is_grad_enabled()
+        ):
+            cached = *cache.layers[self.layer], cache.length
+        if plain and (cache is None or cached) and suits(x, rotation, norm, self.d_head, *(cached or ())[:2]):
+            qkv = self.qkv(x).view(*x.shape[:2], sum(self.heads), self.d_head)
+            attended = native_attention(qkv, self.heads, norm, rotation, self.scale, cached)
+        elif plain and cache is None and x.shape[1] <= MAX_TIME and trains_on_cpu(x):
             attended = short_attention(
                 x, self.qkv.weight, self.qkv.bias, self.heads, norm, rotation, self.scale
             )

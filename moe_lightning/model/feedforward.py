@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from moe_lightning.kernels.feedforward import FeedForwardWeights, feed_forward
+from moe_lightning.kernels.native.experts import native_feed_forward, suits
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.initialization import init_bias, init_matrix
 
@@ -32,4 +33,5 @@ class FeedForward(nn.Module):
         return FeedForwardWeights(self.w_in, self.w_out, self.b_in, self.b_out, self.activation, *dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return feed_forward(x, self.weights())
+        network = self.weights()
+        return (native_feed_forward if suits(x, network) else feed_forward)(x, network)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_lightning.class_paths import construct, find_class
+from moe_lightning.kernels.native.top_k import top_k
 from moe_lightning.kernels.precision import without_autocast
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.initialization import init_matrix
@@ -44,7 +45,7 @@ class Router(nn.Module):
         merit = scores + self.selection_bias
         if self.config.top_groups < self.config.groups:
             merit = limit_to_groups(merit, self.config.groups, self.config.top_groups)
-        return merit.topk(self.moe.top_k).indices
+        return top_k(merit, self.moe.top_k)
 
     def weigh(self, scores: Tensor, experts: Tensor) -> Tensor:
         """[tokens, experts], [tokens, top_k] -> [tokens, top_k]"""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from moe_lightning.kernels.native.muon import native_muon, suits
 from moe_lightning.shards import local, local_rows, whole
 
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -131,10 +132,23 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _muon(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
+    def _muon(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        beta, decay = group["momentum"], 1 - group["lr"] * group["weight_decay"]
+        native: list[tuple[Tensor, Tensor, Tensor, float]] = []
         waiting: dict[int, list[Update]] = {}
         for p in parameters:
-            update = self._update(group, p)
+            if not self.state[p]:
+                self.state[p]["momentum"] = torch.zeros_like(p)
+            momentum = self.state[p]["momentum"]
+            rate = group["lr"] * max(1, p.shape[-2] / p.shape[-1]) ** 0.5
+            if suits(p, p.grad, momentum):
+                native.append((p, p.grad, momentum, rate))
+                continue
+            direction = p.grad.lerp(momentum.lerp_(p.grad, 1 - beta), beta)  # Nesterov
+            if p.ndim == 3:  # a shard of a stack is whole experts
+                update = Update(local(p), local(direction), slice(None), decay, rate)
+            else:
+                update = Update(local(p)[None], whole(direction)[None], local_rows(p), decay, rate)
             if not update.gram_is_cheaper:
                 update.apply_directly()
                 continue
@@ -145,14 +159,5 @@ class Muon(torch.optim.Optimizer):
                 apply_through_grams(waiting.pop(side))
         for updates in waiting.values():
             apply_through_grams(updates)
-
-    def _update(self, group: dict[str, Any], p: Any) -> Update:
-        if not self.state[p]:
-            self.state[p]["momentum"] = torch.zeros_like(p)
-        momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - group["momentum"])
-        direction = p.grad.lerp(momentum, group["momentum"])  # Nesterov
-        decay = 1 - group["lr"] * group["weight_decay"]
-        rate = group["lr"] * max(1, p.shape[-2] / p.shape[-1]) ** 0.5
-        if p.ndim == 3:  # a shard of a stack is whole experts
-            return Update(local(p), local(direction), slice(None), decay, rate)
-        return Update(local(p)[None], whole(direction)[None], local_rows(p), decay, rate)
+        if native:
+            native_muon(native, beta, decay)

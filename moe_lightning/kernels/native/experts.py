@@ -1,0 +1,126 @@
+"""SwiGLU networks, alone or as experts, on `experts.h`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from moe_lightning.kernels.feedforward import FeedForwardWeights
+from moe_lightning.kernels.native.library import applies, call, structure, threads_for
+from moe_lightning.kernels.sorting import Sorting, sum_rows
+
+# Each thread goes through whole networks. Larger matrices leave the cache, and torch's products suit them.
+MAX_MATRIX = 2**18
+MIN_ROWS_PER_THREAD, MIN_ROWS_PER_PART, MAX_PARTS_PER_THREAD = 32, 256, 4
+
+ONLY_EXPERT = torch.tensor([0], device="cpu"), torch.tensor([1], dtype=torch.float32, device="cpu")
+
+Experts = structure("llllllpppppppp")
+
+
+def suits(x: Tensor, networks: FeedForwardWeights) -> bool:
+    w_in, w_out, b_in, b_out, activation, hidden_dropout, output_dropout = networks
+    if activation != "swiglu" or b_in is not None or b_out is not None or hidden_dropout or output_dropout:
+        return False
+    *stack, width, hidden = w_out.shape
+    return (
+        width * hidden <= MAX_MATRIX
+        and applies(x, w_in, w_out)
+        and (x.shape[-1], w_in.shape) == (width, (*stack, 2 * hidden, width))
+    )
+
+
+def share_out(rows: int, matrix: int) -> tuple[int, int]:
+    """Parts and threads. With several parts to a thread, a core that is slowed holds up no other."""
+    threads = min(threads_for(rows * matrix), max(1, rows // MIN_ROWS_PER_THREAD))
+    if threads == 1:
+        return 1, 1
+    return threads * max(1, min(MAX_PARTS_PER_THREAD, rows // (threads * MIN_ROWS_PER_PART))), threads
+
+
+def run(
+    kernel: str,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    sorting: Sorting | None,
+    row_weights: Tensor | None,
+    h: Tensor | None,
+    shares: tuple[int, int],
+    *results: Tensor,
+) -> None:
+    x, _, w_out = inputs
+    ends = torch.tensor([len(x)], dtype=torch.int32, device="cpu") if sorting is None else sorting.ends
+    rows, tokens = (len(x), None) if sorting is None else (len(sorting.tokens), sorting.tokens)
+    scratch = x.new_empty(shares[1], call("experts_scratch", x.shape[1]))
+    sizes = len(ends), *w_out.shape[-2:], rows, *shares
+    call(kernel, Experts(*sizes, *inputs, ends, tokens, row_weights, h, scratch), *results)
+
+
+class SwiGLUNetworks(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w_in: Tensor,
+        w_out: Tensor,
+        weights: Tensor | None,
+        sorting: Sorting | None,
+        trains: bool,
+    ) -> Tensor:
+        inputs = x.contiguous(), w_in.contiguous(), w_out.contiguous()
+        rows, (width, hidden) = len(x if sorting is None else sorting.tokens), w_out.shape[-2:]
+        y, h = x.new_empty(rows, width), x.new_empty(rows, 2 * hidden) if trains else None
+        ctx.shares = share_out(rows, width * hidden)
+        run("experts_forward", inputs, sorting, None, h, ctx.shares, y)
+        ctx.save_for_backward(*inputs, weights, h, *(sorting or ()))
+        return y if sorting is None else sum_rows(y, sorting.rows, weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, w_in, w_out, weights, h, *order = ctx.saved_tensors
+        sorting = Sorting(*order) if order else None
+        row_weights = None if sorting is None else weights.take(sorting.assignments)
+        d_x, d_weights = x.new_empty(len(h), x.shape[1]), x.new_zeros(len(h))
+        d_w_in, d_w_out = torch.empty_like(w_in), torch.empty_like(w_out)
+        spare = x.new_empty(ctx.shares[0] - 1, 3, *w_out.shape[-2:])
+        results = grad.contiguous(), d_x, d_weights, d_w_in, d_w_out, spare
+        run("experts_backward", (x, w_in, w_out), sorting, row_weights, h, ctx.shares, *results)
+        if sorting is None:
+            return d_x, d_w_in, d_w_out, None, None, None
+        return sum_rows(d_x, sorting.rows), d_w_in, d_w_out, d_weights.take(sorting.rows), None, None
+
+
+def lone_token(x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights) -> Tensor:
+    """In decoding there is nothing to sort, and the number of calls is most of the cost."""
+    k, (width, hidden) = experts.numel(), networks.w_out.shape[-2:]
+    y, inputs = x.new_empty(x.shape), [t.contiguous() for t in (x, *networks[:2], experts, weights)]
+    call("lone_token", *inputs, x.new_empty(k, hidden), y, k, width, hidden, threads_for(k * width * hidden))
+    return y
+
+
+def sort_by_expert(experts: Tensor, count: int) -> Sorting | None:
+    """None if an expert does not exist."""
+    assignments, tokens, rows = experts.new_empty(3, experts.numel()).unbind()
+    sorting = Sorting(
+        assignments, tokens, rows.view(experts.shape), experts.new_empty(count, dtype=torch.int32)
+    )
+    return None if call("sort_by_expert", experts.contiguous(), *experts.shape, count, *sorting) else sorting
+
+
+def native_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights) -> Tensor:
+    count, experts, weights = networks.w_in.shape[0], experts.long(), weights.float()
+    if experts.is_cpu and weights.is_cpu and experts.shape == weights.shape == (x.shape[0], experts.shape[1]):
+        if x.shape[0] == 1 and not torch.is_grad_enabled():
+            if all(0 <= expert < count for expert in experts.tolist()[0]):
+                return lone_token(x, experts, weights, networks)
+        elif sorting := sort_by_expert(experts, count):
+            return SwiGLUNetworks.apply(x, *networks[:2], weights, sorting, torch.is_grad_enabled())
+    raise IndexError(f"each token needs its experts, from 0 to {count - 1}, and a weight for each")
+
+
+def native_feed_forward(x: Tensor, network: FeedForwardWeights) -> Tensor:
+    if x.numel() == x.shape[-1] and not torch.is_grad_enabled():
+        return lone_token(x, *ONLY_EXPERT, network)
+    tokens = x.reshape(-1, x.shape[-1])
+    return SwiGLUNetworks.apply(tokens, *network[:2], None, None, torch.is_grad_enabled()).view(x.shape)

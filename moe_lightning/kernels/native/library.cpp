@@ -1,0 +1,7 @@
+// The one unit that is compiled. See `hatch_build.py`.
+#include "attention.h"
+#include "experts.h"
+#include "muon.h"
+#include "norm.h"
+#include "sorting.h"
+#include "top_k.h"

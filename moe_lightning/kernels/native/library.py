@@ -1,0 +1,94 @@
+"""Loads the compiled kernels, and says when they apply."""
+
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_lightning.kernels.native.files import library_path
+
+# A pointer, a long and a float. The signatures follow the functions that the headers export.
+KINDS: dict[str, Any] = {"p": ctypes.c_void_p, "l": ctypes.c_long, "f": ctypes.c_float}
+SIGNATURES = {
+    "use_team": "p",
+    "experts_scratch": "l",
+    "experts_forward": "pp",
+    "experts_backward": "ppppppp",
+    "lone_token": "pppppppllll",
+    "norm_forward": "pppllfl",
+    "norm_backward": "pppppllfl",
+    "attention_scratch": "ll",
+    "attention_forward": "pp",
+    "attention_backward": "pppp",
+    "attention_step": "pppllp",
+    "sort_by_expert": "plllpppp",
+    "top_k": "ppllll",
+    "muon_update": "plffpll",
+}
+
+
+def load(instructions: str) -> ctypes.CDLL | None:
+    """The kernels for "avx2" or "avx512", if they were built and torch has OpenMP threads to run them on."""
+    path = library_path(instructions)
+    if not path.exists() or not hasattr(runtime := ctypes.CDLL(torch._C.__file__), "GOMP_parallel"):
+        return None
+    loaded = ctypes.CDLL(str(path))
+    for name, kinds in SIGNATURES.items():
+        getattr(loaded, name).argtypes = [KINDS[kind] for kind in kinds]
+        getattr(loaded, name).restype = ctypes.c_long  # ignored where it returns nothing
+    loaded.use_team(runtime.GOMP_parallel)
+    return loaded
+
+
+INSTRUCTIONS = torch.backends.cpu.get_cpu_capability().lower()
+SUPPORTED = (sys.platform, platform.machine()) == ("linux", "x86_64") and INSTRUCTIONS in ("avx2", "avx512")
+WANTED = os.environ.get("MOE_LIGHTNING_NATIVE") != "0"
+LIBRARY = load(INSTRUCTIONS) if SUPPORTED and WANTED else None
+
+
+def describe_kernels() -> str:
+    if LIBRARY is not None:
+        return f"{INSTRUCTIONS} kernels"
+    unbuilt = SUPPORTED and WANTED and not library_path(INSTRUCTIONS).exists()
+    return "torch's kernels" + (" (install the package again to build our faster ones)" if unbuilt else "")
+
+
+def applies(*tensors: Tensor) -> bool:
+    """The kernels read memory directly, unseen by a compiler, by autocast, or by a mode that counts FLOPs."""
+    if LIBRARY is None or torch.compiler.is_compiling():
+        return False
+    for t in tensors:
+        if not (type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype is torch.float32 and t.numel()):
+            return False
+    return not (torch.is_autocast_enabled("cpu") or torch._C._len_torch_dispatch_stack())
+
+
+def address(value: Any) -> Any:
+    """A tensor becomes its pointer, so whoever passes it must keep it alive. Other values stay."""
+    if value is None or type(value) in (int, float):  # isinstance of Tensor is slow to say no
+        return value
+    if isinstance(value, Tensor):
+        assert value.is_contiguous()
+        return value.data_ptr()
+    return ctypes.byref(value) if isinstance(value, ctypes.Structure) else value
+
+
+def call(name: str, *arguments: Any) -> Any:
+    return getattr(LIBRARY, name)(*map(address, arguments))
+
+
+def structure(kinds: str) -> Callable[..., ctypes.Structure]:
+    """What makes a C struct whose fields are of these kinds."""
+    fields = [(f"field_{i}", KINDS[kind]) for i, kind in enumerate(kinds)]
+    cls = type("Struct", (ctypes.Structure,), {"_fields_": fields})
+    return lambda *values: cls(*map(address, values))
+
+
+def threads_for(work: int) -> int:
+    """As many as torch has, if there are this many multiplications to repay their waking."""
+    return max(1, min(torch.get_num_threads(), work >> 15))

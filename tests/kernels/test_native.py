@@ -1,0 +1,231 @@
+"""The compiled CPU kernels, for each instruction set that this machine has, against torch's operators.
+
+The expected values are computed in float64, which the kernels do not take.
+"""
+
+import copy
+import random
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from moe_lightning.kernels.backends import run_experts
+from moe_lightning.kernels.native import files, library
+from moe_lightning.kernels.native.top_k import top_k
+from moe_lightning.kernels.norm import rms_norm
+from moe_lightning.kernels.rotary import rotation_at
+from moe_lightning.model.architecture import Architecture, MoEConfig
+from moe_lightning.model.attention import Attention, KVCache
+from moe_lightning.model.feedforward import FeedForward
+from moe_lightning.model.transformer import CausalLM
+from moe_lightning.training.muon import Muon
+from tests.kernels.test_experts import assert_near, problem, results
+
+SETS = {"avx2": ["avx2"], "avx512": ["avx2", "avx512"]}.get(library.INSTRUCTIONS, [])
+pytestmark = pytest.mark.skipif(not library.SUPPORTED, reason="needs x86-64 Linux with AVX2")
+
+
+class Spy:
+    def __init__(self, loaded):
+        self.loaded, self.calls = loaded, set()
+
+    def __getattr__(self, name):
+        self.calls.add(name)
+        return getattr(self.loaded, name)
+
+
+@pytest.fixture(params=SETS)
+def called(request, monkeypatch):
+    """The names of the kernels that have run."""
+    loaded = library.load(request.param)
+    assert loaded is not None, "the kernels are not built: run `make install`"
+    monkeypatch.setattr(library, "LIBRARY", spy := Spy(loaded))
+    threads = torch.get_num_threads()
+    yield spy.calls
+    torch.set_num_threads(threads)
+
+
+def start(seed):
+    torch.manual_seed(seed)
+    torch.set_num_threads([2, 1, 3][seed % 3])
+    return random.Random(seed).choice
+
+
+def assert_equals_float64(module, run, x, tolerance=1e-5):
+    grad, outcomes = torch.randn_like(x), []
+    for part in (module, copy.deepcopy(module).double()):
+        given = x.to(next(part.parameters())).requires_grad_()
+        y = run(part, given)
+        gradients = torch.autograd.grad(y, [given, *part.parameters()], grad.to(y))
+        outcomes.append([t.float() for t in (y, *gradients)])
+    assert_near(*outcomes, tolerance)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_experts(called, seed):
+    draw = start(seed)
+    experts = draw([1, 3, 8, 40])
+    inputs = problem(
+        tokens=draw([1, 7, 300, 1300]),
+        d=draw([3, 32, 64, 150]),
+        hidden=draw([1, 24, 128, 277]),
+        experts=experts,
+        k=draw(range(1, min(experts, 3) + 1)),
+        skew=draw([0, 1, 100]),
+    )
+    expected = results("reference", *inputs)
+    assert_near(results("sorted", *inputs), expected, 1e-5)
+    with torch.no_grad():
+        assert_near([run_experts("sorted", *inputs)], expected[:1], 1e-5)
+        first = [t[:1] for t in inputs[:3]]
+        assert_near([run_experts("sorted", *first, inputs[3])], [expected[0][:1]], 1e-4)
+    assert {"experts_forward", "experts_backward", "lone_token"} <= called
+
+
+def test_threads_that_race_for_the_parts_give_the_same_bits(called):
+    start(0)
+    inputs = problem(tokens=2000, d=32, hidden=32, skew=1)
+    expected = results("sorted", *inputs)
+    for _ in range(5):
+        torch.testing.assert_close(results("sorted", *inputs), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("expert", [-1, 5, 256])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_an_expert_that_does_not_exist_is_refused(called, expert, tokens):
+    x, experts, weights, networks = problem(tokens, experts=5)
+    with torch.no_grad(), pytest.raises(IndexError, match="from 0 to 4"):
+        run_experts("sorted", x, torch.full_like(experts, expert), weights, networks)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_dense_network(called, seed):
+    draw = start(seed)
+    network = FeedForward(Architecture(d_model=40, init="torch"), draw([20, 200]))
+    x = torch.randn(draw([1, 50, 700]), 2, 40).transpose(0, 1) * draw([1, 100])
+    assert_equals_float64(network, lambda part, x: part(x), x)
+    with torch.no_grad():
+        assert_near([network(x[:1, :1])], [network(x)[:1, :1]], 1e-5)
+    assert {"experts_backward", "lone_token"} <= called
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_norm(called, seed):
+    draw = start(seed)
+    module = torch.nn.RMSNorm(width := draw([3, 16, 131]))
+    torch.nn.init.normal_(module.weight)
+    x = torch.randn(draw([1, 400]), 3, width) * draw([1e-3, 1, 1e3])
+    assert_equals_float64(module, lambda part, x: rms_norm(x, part.weight, 1e-5), x)
+    assert "norm_backward" in called
+
+
+def attention_for(draw):
+    arch = Architecture(
+        d_model=16,
+        n_kv_heads=draw([1, 2, 4]),
+        head_dim=draw([4, 24, 32, 80]),
+        qk_norm=draw([None, "head"]),
+        rotary_fraction=draw([0.5, 1.0]),
+        qkv_bias=False,
+        attention_scale=draw(["head_dim", "d_model"]),
+    )
+    attention, rotary = Attention(arch, 0), draw([True, True, False])
+    for parameter in attention.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+
+    def run(part, x, cache=None):
+        positions = torch.arange(x.shape[1]) + (cache.length if cache else 0)
+        return part(x, rotation_at(positions, arch.d_rotary, 100.0, x.dtype) if rotary else None, None, cache)
+
+    return attention, run
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_attention(called, seed):
+    draw = start(seed)
+    x = torch.randn(draw([1, 3]), draw([2, 31, 32, 33, 64, 170]), 16)
+    assert_equals_float64(*attention_for(draw), x, 5e-5)
+    assert "attention_backward" in called
+
+
+@pytest.mark.parametrize("seed", range(9))
+@torch.no_grad()
+def test_attention_with_a_cache(called, seed):
+    draw = start(seed)
+    (attention, run), x, cache = attention_for(draw), torch.randn(draw([1, 3]), 20, 16), KVCache(20)
+    steps = []
+    for token in x.split(1, dim=1):
+        steps.append(run(attention, token, cache))
+        cache.length += 1
+    with pytest.raises(IndexError, match="no room"):
+        run(attention, token, cache)
+    assert_near([torch.cat(steps, 1)], [run(attention.double(), x.double()).float()], 1e-5)
+    assert "attention_step" in called
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_top_k(called, seed):
+    draw = start(seed)
+    values = torch.randn(draw([16, 37, 3000]), draw([2, 8, 17, 300]))
+    values[::3, 0], values[::4, 1:], values[::5] = torch.nan, -torch.inf, 0.5
+    k = min(draw([1, 2, 8, 16]), values.shape[1])
+    chosen = top_k(values, k)
+    torch.testing.assert_close(values.gather(1, chosen), values.topk(k).values, equal_nan=True)
+    assert F.one_hot(chosen).sum(1).max() == 1 and "top_k" in called
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_muon(called, seed):
+    start(seed)
+    shapes = [(1, 5), (7, 7), (3, 40, 17), (2, 64, 130), (192, 128)]
+    single = [torch.randn(shape) / 10 for shape in shapes]
+    double = [weights.double() for weights in single]
+    groups = [[{"params": p, "lr": 0.1, "weight_decay": 0.2, "muon": True}] for p in (single, double)]
+    optimizers = [Muon(group, (0.9, 0.95), 1e-8, 0.9) for group in groups]
+    for scale in (0, 1, 1e-3):
+        for ours, exact in zip(single, double, strict=True):
+            ours.grad = torch.randn_like(ours) * scale
+            exact.grad = ours.grad.double()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_near(single, [weights.float() for weights in double], 2e-5)
+    assert "muon_update" in called
+
+
+def small_model():
+    return CausalLM(Architecture(vocab_size=11, d_model=16, n_layers=1, d_ff=32, moe=MoEConfig(4, 2)), seed=0)
+
+
+@pytest.mark.parametrize("name", ["attention.qkv.weight", "ffn.experts.w_in", "ffn.router.weight"])
+def test_a_weight_that_is_not_finite_shows_in_the_loss(called, name):
+    model, tokens = small_model(), torch.arange(40).view(2, 20) % 11
+    model.blocks[0].get_parameter(name).data[..., 0, 0] = torch.nan
+    assert model(tokens, targets=tokens).loss.isnan() and "experts_forward" in called
+
+
+def test_a_counter_of_flops_sees_torch_s_operators(called):
+    with FlopCounterMode(display=False) as counter:
+        small_model()(torch.zeros(2, 20, dtype=torch.long))
+    assert counter.get_total_flops() > 0 and not called
+
+
+def test_the_model_is_the_same_without_the_kernels(called, monkeypatch):
+    model, tokens, outcomes = small_model(), torch.arange(40).view(2, 20) % 11, []
+    for _ in range(2):
+        called.clear()
+        loss = model(tokens, targets=tokens).loss
+        outcomes.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+        assert bool(called) == (library.LIBRARY is not None)
+        monkeypatch.setattr(library, "LIBRARY", None)
+    assert_near(*outcomes, 1e-4)
+
+
+def test_a_library_built_from_other_source_is_not_loaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "FOLDER", shutil.copytree(files.FOLDER, tmp_path / "native"))
+    assert library.load("avx2") is not None
+    (files.FOLDER / "norm.h").write_text("// changed")
+    monkeypatch.setattr(library, "LIBRARY", library.load("avx2"))
+    assert library.LIBRARY is None and "install the package again" in library.describe_kernels()
