@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 
 import numpy as np
 
@@ -19,6 +20,7 @@ def too_short(name: str, context_length: int) -> UserError:
     )
 
 
+@lru_cache(maxsize=2**15)  # a shuffle of n windows asks for only about 4 * sqrt(n) values
 def scramble(key: int, value: int) -> int:
     """64 random bits: SplitMix64 (Steele et al., 2014). Unlike a library's generator, it never changes."""
     bits = (key + (value + 1) * 0x9E3779B97F4A7C15) & MASK

@@ -83,6 +83,8 @@ def measure_paces(schedule: Schedule, pool: Pool) -> dict[str, Pace]:
             rate = min(study.protocol.learning_rates, default=arm.rate)
             path = pool.scratch / "probes" / arm.definition.folder_name
             probes.append(Probe(arm, study.seeds[0], rate, min(PROBE_STEPS, arm.steps), path))
+    if probes:
+        print(f"timing {PROBE_STEPS} steps of each arm, for the plan", file=sys.stderr, flush=True)
     starts = []
     for run, seconds in drain(pool, lambda: [probe for probe in probes if not probe.has_ended]):
         if summary := run.summary:

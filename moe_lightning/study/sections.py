@@ -194,11 +194,13 @@ def plan(planned: dict[str, Any]) -> list[Section]:
     columns = sizes() | {"seconds": lambda arm: cell(arm["estimated_train_seconds"], "{:,.0f}")}
     arm, rates = arms[baseline], planned["learning_rates"]
     passes = f"{arm['passes']:,.2f} passes over the data" if arm["passes"] else "streamed"
+    timed = [name for name, each in challengers(planned).items() if each["equal_time"]]
     points = [
         *(match(name, **each["match"]) for name, each in challengers(planned).items()),
         f"Seeds {planned['seeds']}; the baseline is {baseline}",
         *([f"Rates {rates}, chosen on seeds {planned['tuning_seeds']}"] if rates else []),
         f"{arm['tokens']:,} tokens in {arm['steps']:,} steps; {passes}",
+        *([f"For each seed, {baseline} trains again for as long as {listed(timed)} took"] if timed else []),
         f"{planned['runs_left']} runs to go, about {duration(planned['estimated_seconds'])}, "
         f"in {planned['run_dir']}",
     ]
