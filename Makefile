@@ -49,4 +49,4 @@ compare: $(READY)
 
 # Any study in experiments/: make experiment NAME=balancers
 experiment: $(READY)
-	@$(MOE) compare --config $(or $(NAME),equal_tokens) $(ARGS)
+	@$(MOE) compare --config $(or $(NAME),dense_vs_moe) $(ARGS)

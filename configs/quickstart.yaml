@@ -1,11 +1,11 @@
-# A small MoE on the source of your own Python standard library. No download; about two minutes on 2 cores.
+# A small MoE on the source of your own Python standard library. No download; about a minute on 2 cores.
 seed_everything: 0
 model:
   arch:
     d_model: 64
     n_layers: 2
     n_heads: 2
-    context_length: 64
+    context_length: 128
     d_ff: 256
     qk_norm: head
     init: torch
@@ -18,8 +18,9 @@ model:
     bias: {class_path: SignBias, init_args: {rate: 0.01}}
   optim:
     name: muon
-    lr: 0.005
-    muon_lr: 0.02
+    lr: 0.03
+    muon_lr: 0.04
+    muon_momentum: 0.85
     weight_decay: 0.0
     schedule: wsd
     warmup_fraction: 0.02
@@ -30,5 +31,6 @@ data:
   tokenizer: char
   batch_size: 32
 trainer:
-  max_steps: 600
+  max_steps: 500
+  log_every_n_steps: 20
   val_check_interval: 0.2

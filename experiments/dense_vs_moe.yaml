@@ -6,4 +6,4 @@ arms:
   dense: {twin: active}
   dense_total: {twin: total, equal_time: false}
 baseline: dense
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3]

@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from moe_lightning.data.windows import TrainingWindows, ValidationWindows
 from moe_lightning.errors import UserError
 
 PADDING_TARGET = -100
+
+WINDOWS_AHEAD = 256
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,14 @@ class StoredBatches(IterableDataset):
     start_window: int
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for batch in count(*_worker()):  # the loader asks its workers in turn
-            yield _shifted(
-                np.stack([self.windows[self.start_window + n] for n in self.layout.windows(batch)])
-            )
+        numbers = count(*_worker())  # the loader asks its workers in turn
+        # Several at a go: after a training step the processor's caches are cold, and the first is slow.
+        ahead = max(1, WINDOWS_AHEAD // self.layout.batch_size)
+        while True:
+            yield from [self._batch(number) for number in islice(numbers, ahead)]
+
+    def _batch(self, number: int) -> dict[str, Any]:
+        return _shifted(np.stack([self.windows[self.start_window + n] for n in self.layout.windows(number)]))
 
 
 @dataclass
