@@ -16,7 +16,7 @@ model:
       dense_layers: 1
       router: {score: sigmoid, renormalize: true, scale: 2.5, groups: 8, top_groups: 4}
   balancers:
-    bias: {class_path: SignBias, init_args: {rate: 0.001}}
+    bias: {class_path: SignBias, init_args: {rate: 0.01}}  # the paper's 0.001 is too slow for 600 steps
     # The paper's 0.0001 for each MoE layer. We average over the three.
     load: {class_path: SwitchLoss, init_args: {weight: 0.0003, scope: sequence}}
   optim: {name: adamw, lr: 0.003}

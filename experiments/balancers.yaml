@@ -10,7 +10,7 @@ arms:
   none: {}
   switch: {model.balancers.load: {class_path: SwitchLoss, weight: 0.01}}
   global_switch: {model.balancers.load: {class_path: SwitchLoss, weight: 0.01, scope: global}}
-  sign_bias: {model.balancers.bias: {class_path: SignBias, rate: 0.003}}
+  sign_bias: {model.balancers.bias: {class_path: SignBias, rate: 0.01}}
   quantile: {model.balancers.bias: QuantileBias}
   hash: {model.arch.moe.router.class_path: HashRouter}
 baseline: none

@@ -2,18 +2,20 @@
 # Its text is nearly all ASCII, so that is 1.535 bits per byte, which holds for any tokenizer.
 title: The quickest way to stories_top1's loss
 base: quickstart
-model.optim.lr: 0.015
+model.arch: {context_length: 64, init: normal}
+model.optim.lr: 0.06
 data:
   source: roneneldan/TinyStories
   max_shards: 1
   max_tokens: 4000000
   separator: '\n'
   tokenizer: bpe
-  bpe_vocab_size: 1024
-trainer.max_steps: 150
+  bpe_vocab_size: 2048
+  batch_size: 16
+trainer.max_steps: 120
 monitor: {pictures: false, probe_tokens: 0}
 arms:
-  moe: {equal_time: false}
+  moe: {}
   dense: {twin: active}
 baseline: dense
 seeds: [0, 1, 2]
