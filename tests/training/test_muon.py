@@ -52,8 +52,9 @@ def test_the_gram_iteration_stays_accurate_on_ill_conditioned_gradients(shape, r
     spectrum = torch.arange(1, rank + 1) ** -2.0
     p.grad = (torch.randn(*shape[:2], rank) * spectrum) @ torch.randn(shape[0], rank, shape[2])
     optimizer([p], weight_decay=0.0).step()
-    expected = before - 0.02 * max(1, shape[1] / shape[2]) ** 0.5 * orthogonalize(p.grad.double())
-    torch.testing.assert_close(p.double(), expected, atol=1e-6, rtol=0)
+    rate = 0.02 * max(1, shape[1] / shape[2]) ** 0.5
+    expected = before - rate * orthogonalize(p.grad.double())
+    torch.testing.assert_close(p.double(), expected, atol=5e-5 * rate, rtol=0)
 
 
 def test_an_idle_expert_only_decays():

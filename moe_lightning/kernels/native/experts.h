@@ -52,17 +52,17 @@ struct Experts {
   }
 };
 
-EXPORT long experts_scratch(long width) { return BLOCK_ROWS * (2 * width + 3 * SLAB); }
+EXPORT long experts_scratch(long rows, long width) { return min(rows, BLOCK_ROWS) * (2 * width + 3 * SLAB); }
 
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
 // y [rows, width], not yet weighted. Without `h`, nothing is kept for a backward pass.
 EXPORT void experts_forward(const Experts &e, float *y) {
-  long width = e.width, hidden = e.hidden;
+  long block = min(e.rows, BLOCK_ROWS), width = e.width, hidden = e.hidden;
   parallel(e.parts, e.threads, [&](long part, long worker) {
-    float *active = e.scratch + worker * experts_scratch(width), *unkept = active + BLOCK_ROWS * SLAB;
+    float *active = e.scratch + worker * experts_scratch(e.rows, width), *unkept = active + block * SLAB;
     e.for_blocks(part, [&](long expert, long first, long n) {
-      Matrix x = e.gather(e.x, first, n, unkept + 2 * BLOCK_ROWS * SLAB);
+      Matrix x = e.gather(e.x, first, n, unkept + 2 * block * SLAB);
       Matrix w_in{e.w_in + expert * 2 * hidden * width, width},
           w_out{e.w_out + expert * width * hidden, hidden};
       for (long unit = 0; unit < hidden; unit += SLAB) {
@@ -99,15 +99,13 @@ INLINE float swiglu_backward(long units, float weight, const float *gate, const 
 // width].
 EXPORT void experts_backward(const Experts &e, const float *grad, float *d_x, float *d_weights, float *d_w_in,
                              float *d_w_out, float *spare) {
-  long width = e.width, hidden = e.hidden, size = hidden * width;
+  long block = min(e.rows, BLOCK_ROWS), width = e.width, hidden = e.hidden, size = hidden * width;
   parallel(e.parts, e.threads, [&](long part, long worker) {
-    float *active = e.scratch + worker * experts_scratch(width);
-    float *d_gate = active + BLOCK_ROWS * SLAB, *d_up = d_gate + BLOCK_ROWS * SLAB,
-          *gathered = d_up + BLOCK_ROWS * SLAB;
+    float *active = e.scratch + worker * experts_scratch(e.rows, width);
+    float *d_gate = active + block * SLAB, *d_up = d_gate + block * SLAB, *gathered = d_up + block * SLAB;
     long part_start = e.cut(part);
     e.for_blocks(part, [&](long expert, long first, long n) {
-      Matrix x = e.gather(e.x, first, n, gathered),
-             d_y = e.gather(grad, first, n, gathered + BLOCK_ROWS * width);
+      Matrix x = e.gather(e.x, first, n, gathered), d_y = e.gather(grad, first, n, gathered + block * width);
       Matrix w_in{e.w_in + expert * 2 * size, width}, w_out{e.w_out + expert * size, hidden};
       bool owns = e.start(expert) >= part_start, add = first > max(e.start(expert), part_start);
       float *to_w_in = owns ? d_w_in + expert * 2 * size : spare + (part - 1) * 3 * size;

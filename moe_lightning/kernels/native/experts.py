@@ -51,7 +51,7 @@ def run(
     x, _, w_out = inputs
     ends = torch.tensor([len(x)], dtype=torch.int32, device="cpu") if sorting is None else sorting.ends
     rows, tokens = (len(x), None) if sorting is None else (len(sorting.tokens), sorting.tokens)
-    scratch = x.new_empty(shares[1], call("experts_scratch", x.shape[1]))
+    scratch = x.new_empty(shares[1], call("experts_scratch", rows, x.shape[1]))
     sizes = len(ends), *w_out.shape[-2:], rows, *shares
     call(kernel, Experts(*sizes, *inputs, ends, tokens, row_weights, h, scratch), *results)
 

@@ -16,7 +16,7 @@ from moe_lightning.kernels.native.files import library_path
 KINDS: dict[str, Any] = {"p": ctypes.c_void_p, "l": ctypes.c_long, "f": ctypes.c_float}
 SIGNATURES = {
     "use_team": "p",
-    "experts_scratch": "l",
+    "experts_scratch": "ll",
     "experts_forward": "pp",
     "experts_backward": "ppppppp",
     "lone_token": "pppppppllll",

@@ -65,7 +65,7 @@ EXPORT void muon_update(const Update *updates, long matrices, float beta, float 
     for (int steps : (const int[]){2, 3}) {
       Matrix m{x, columns};
       if (rows > columns)
-        product(rows, n, n, m, gram_steps(m.transposed(), n, rows, steps, grams), next, columns);
+        product(rows, n, n, m, gram_steps(m.transposed(), n, rows, steps, grams).transposed(), next, columns);
       else
         product(n, columns, n, gram_steps(m, n, columns, steps, grams), m, next, columns);
       float *former = x;
