@@ -130,7 +130,14 @@ class BatchLoader(DataLoader):
         )
 
     def __iter__(self) -> Any:
-        return map(_raise_error, super().__iter__())
+        if not (self.num_workers and hasattr(signal, "sigwaitinfo")):
+            return map(_raise_error, super().__iter__())
+        # torch starts threads in a worker before `_start_worker` runs. Only a mask from birth covers them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            return map(_raise_error, super().__iter__())
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _raise_error(batch: dict[str, Any] | UserError) -> dict[str, Any]:

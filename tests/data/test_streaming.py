@@ -5,6 +5,7 @@ import os
 import re
 import signal
 from collections import Counter
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -196,7 +197,9 @@ def test_a_workers_error_arrives_as_its_one_line(write, stream):
 
 
 @pytest.mark.skipif(not hasattr(signal, "sigwaitinfo"), reason="the sender of a signal is not known here")
-def test_workers_outlive_signals_from_outside(write, stream):
+def test_workers_outlive_signals_from_outside(write, stream, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)  # then a worker has threads of torch's making, which must not take the signal
     before = set(multiprocessing.active_children())
     batches = iter(stream(write("a.jsonl", DOCUMENTS), num_workers=1).train_dataloader())
     next(batches)
