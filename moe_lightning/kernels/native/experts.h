@@ -1,6 +1,6 @@
 // SwiGLU experts: gather, both products and the activation, a block of one expert's rows at a time.
 //
-// Rows are sorted by expert, and cut into parts of about one size, so uneven routing leaves no thread idle.
+// Rows are sorted by expert, and threads share rows, not experts, so uneven routing leaves no thread idle.
 // A dense network is the case of one expert, with no `tokens` and no `weights`.
 #pragma once
 #include "product.h"
@@ -20,10 +20,14 @@ struct Experts {
 
   long start(long expert) const { return expert ? ends[expert - 1] : 0; }
 
-  // Where a part starts. An expert's start close by is preferred: to cut an expert costs a sum of gradients.
+  // Where a part starts. Parts come in rounds of one to a thread, and each round but the last takes half of
+  // the rows that are left, so that no thread waits long for another's last part.
+  // An expert's start close by is preferred: to cut an expert costs a sum of gradients.
   long cut(long part) const {
-    long even = rows * part / parts, best = even, distance = rows / parts / 3;
-    for (long expert = 1; expert < count && 0 < part && part < parts; expert++)
+    if (part == parts) return rows;
+    long round = part / threads, left = rows >> round, share = round + 1 < parts / threads ? left / 2 : left;
+    long even = rows - left + share * (part % threads) / threads, best = even, distance = share / threads / 3;
+    for (long expert = 1; expert < count && part; expert++)
       if (long gap = max(start(expert) - even, even - start(expert)); gap < distance)
         best = start(expert), distance = gap;
     return best;
@@ -127,17 +131,19 @@ EXPORT void experts_backward(const Experts &e, const float *grad, float *d_x, fl
       }
     });
   });
-  parallel(3, e.threads, [&](long third, long) {  // the gate's matrix, the up projection's, the output's
+  parallel(3 * e.threads, e.threads, [&](long task, long) {
+    long third = task % 3;  // the gate's matrix, the up projection's, or the output's
+    long from = size * (task / 3) / e.threads, n = size * (task / 3 + 1) / e.threads - from;
     auto total = [&](long expert) {
-      return third < 2 ? d_w_in + (2 * expert + third) * size : d_w_out + expert * size;
+      return from + (third < 2 ? d_w_in + (2 * expert + third) * size : d_w_out + expert * size);
     };
     for (long expert = 0; expert < e.count; expert++)
-      if (e.start(expert) == e.ends[expert]) zero(total(expert), size);
+      if (e.start(expert) == e.ends[expert]) zero(total(expert), n);
     for (long part = 1, expert = 0; part < e.parts; part++) {
       long first = e.cut(part);
       while (e.ends[expert] <= first) expert++;
       if (e.start(expert) == first || first == e.cut(part + 1)) continue;
-      add_scaled(total(expert), spare + ((part - 1) * 3 + third) * size, size, 1);
+      add_scaled(total(expert), spare + ((part - 1) * 3 + third) * size + from, n, 1);
     }
   });
 }

@@ -12,7 +12,7 @@ from moe_lightning.kernels.sorting import Sorting, sum_rows
 
 # Each thread goes through whole networks. Larger matrices leave the cache, and torch's products suit them.
 MAX_MATRIX = 2**18
-MIN_ROWS_PER_THREAD, MIN_ROWS_PER_PART, MAX_PARTS_PER_THREAD = 32, 256, 4
+MIN_ROWS_PER_THREAD, MIN_ROWS_PER_PART, MAX_PARTS_PER_THREAD = 32, 128, 5
 
 ONLY_EXPERT = torch.tensor([0], device="cpu"), torch.tensor([1], dtype=torch.float32, device="cpu")
 
@@ -36,7 +36,8 @@ def share_out(rows: int, matrix: int) -> tuple[int, int]:
     threads = min(threads_for(rows * matrix), max(1, rows // MIN_ROWS_PER_THREAD))
     if threads == 1:
         return 1, 1
-    return threads * max(1, min(MAX_PARTS_PER_THREAD, rows // (threads * MIN_ROWS_PER_PART))), threads
+    rounds = (rows // (threads * MIN_ROWS_PER_PART)).bit_length()  # parts halve from one round to the next
+    return threads * max(1, min(MAX_PARTS_PER_THREAD, rounds)), threads
 
 
 def run(
