@@ -129,23 +129,9 @@ def fit(settings: Settings, trainer: Any, run_dir: str | None, cleanup: ExitStac
         data.load_state_dict(earlier["data_cursor"])
     module.start_from = start
 
-    chosen = settings.config_init.trainer.logger
-    logger = None if chosen is False else RunLogger(folder.path, step)
-    others = chosen if isinstance(chosen, list) else [chosen]
-    trainer.loggers = [each for each in (logger, *others) if isinstance(each, Logger)]
-    dashboard = Dashboard(logger, settings.config_init.monitor, clock, values)
     keeper = Keeper(folder, settings.config_init.checkpoint, clock, record, resume)
-    shows_progress = trainer.is_global_zero and values["trainer"]["enable_progress_bar"] is not False
-    # The keeper comes last: what the others log at a step must precede that step's checkpoint.
-    trainer.callbacks = [
-        clock,
-        *trainer.callbacks,
-        dashboard,
-        Probe(folder.path, dashboard),
-        *([Diagnosis(dashboard)] * dashboard.monitor.diagnose),
-        *([StepProgress(clock)] * shows_progress),
-        keeper,
-    ]
+    dashboard = attach_observers(settings, trainer, folder, clock, step)
+    trainer.callbacks.append(keeper)  # last: what the others log at a step must precede its checkpoint
     del start, resume
     cleanup.callback(keeper.restore_signals)
 
@@ -163,6 +149,28 @@ def fit(settings: Settings, trainer: Any, run_dir: str | None, cleanup: ExitStac
         )
         folder.write_summary({**summary, "sample": dashboard.sample})
         fit_report.print_results(folder, settings.arch, data.text_tokenizer)
+
+
+def attach_observers(
+    settings: Settings, trainer: Any, folder: RunFolder, clock: Clock, step: int
+) -> Dashboard:
+    """Gives the trainer its loggers, and the callbacks that watch a run which starts at this step."""
+    values = settings.values
+    chosen = settings.config_init.trainer.logger
+    logger = None if chosen is False else RunLogger(folder.path, step)
+    others = chosen if isinstance(chosen, list) else [chosen]
+    trainer.loggers = [each for each in (logger, *others) if isinstance(each, Logger)]
+    dashboard = Dashboard(logger, settings.config_init.monitor, clock, values)
+    shows_progress = trainer.is_global_zero and values["trainer"]["enable_progress_bar"] is not False
+    trainer.callbacks = [
+        clock,
+        *trainer.callbacks,
+        dashboard,
+        Probe(folder.path, dashboard),
+        *([Diagnosis(dashboard)] * dashboard.monitor.diagnose),
+        *([StepProgress(clock)] * shows_progress),
+    ]
+    return dashboard
 
 
 def starting_point(

@@ -8,13 +8,9 @@
 
 constexpr long QUERIES = 32;
 typedef float Scores[QUERIES];  // of one key
-#define EACH_QUERY                                                                                                  \
-  _Pragma(                                                                                                          \
-      "clang loop vectorize(assume_safety) vectorize_width(LANES) interleave_count(QUERIES / LANES)") for (int j =  \
-                                                                                                               0;   \
-                                                                                                           j <      \
-                                                                                                           QUERIES; \
-                                                                                                           j++)
+#define WHOLE_VECTORS \
+  _Pragma("clang loop vectorize(assume_safety) vectorize_width(LANES) interleave_count(QUERIES / LANES)")
+#define EACH_QUERY WHOLE_VECTORS for (int j = 0; j < QUERIES; j++)
 
 struct Attention {
   long batch, time, heads, kv_heads, d_head, half_rotary, threads;
