@@ -3,7 +3,8 @@
     python benchmarks/fit.py [fit's flags]
 
 The bare loop is a callback of the same run, on a copy of the model. It takes a step after each of fit's,
-so that a machine whose speed drifts slows both alike.
+so that a machine whose speed drifts slows both alike. The first step is left out on both sides: whichever
+goes first pays for loading torch's operators, and for the pages of memory that both then use.
 """
 
 import copy
@@ -20,10 +21,10 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from moe_lightning.balancers.ensemble import Balancing
+from moe_lightning.training.clock import Clock
 from moe_lightning.training.optim import build_optimizer
 
 FIT = [sys.executable, "-m", "moe_lightning", "fit", "--config=quickstart", *sys.argv[1:]]
-STEPS = 200
 
 
 class BareLoop(Callback):
@@ -32,6 +33,7 @@ class BareLoop(Callback):
         self.seconds = 0.0
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.clock = next(callback for callback in trainer.callbacks if isinstance(callback, Clock))
         self.model = copy.deepcopy(module.model)
         self.optimizer = build_optimizer(self.model, module.optim)
         self.balancing = Balancing(module.balancers, [layer.router for layer in self.model.moe_layers()])
@@ -46,27 +48,26 @@ class BareLoop(Callback):
         (out.loss + sum(module.balancers[name].weight * term for name, term in terms.items())).backward()
         self.optimizer.step()
         self.balancing.finish_step()
-        self.seconds += time.perf_counter() - start
+        if trainer.global_step == 1:
+            self.warm_up = self.clock.seconds
+        else:
+            self.seconds += time.perf_counter() - start
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        Path(self.result).write_text(str(self.seconds))
+        totals = self.clock.seconds - self.warm_up - self.seconds, self.seconds
+        Path(self.result).write_text(json.dumps([total / (trainer.global_step - 1) for total in totals]))
 
 
 def share_of_bare_loop(folder: Path) -> float:
     callback = {"class_path": "benchmarks.fit.BareLoop", "init_args": {"result": str(folder / "bare")}}
-    flags = [
-        f"--trainer.max_steps={STEPS}",
-        "--trainer.accelerator=cpu",
-        f"--trainer.callbacks={json.dumps(callback)}",
-    ]
+    flags = ["--trainer.accelerator=cpu", f"--trainer.callbacks={json.dumps(callback)}"]
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
     subprocess.run(
         [*FIT, *flags, f"--run_dir={folder / 'run'}"], check=True, stdout=subprocess.DEVNULL, env=environment
     )
-    bare = float((folder / "bare").read_text())
-    both = json.loads((folder / "run/summary.json").read_text())["train_seconds"]
-    print(f"a step: fit {(both - bare) / STEPS * 1000:.1f} ms, bare loop {bare / STEPS * 1000:.1f} ms")
-    return bare / (both - bare)
+    fit, bare = json.loads((folder / "bare").read_text())
+    print(f"a step: fit {fit * 1000:.1f} ms, bare loop {bare * 1000:.1f} ms")
+    return bare / fit
 
 
 def seconds_to_first_step(folder: Path) -> float:

@@ -4,10 +4,12 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 # An arm this many times as slow as the first needs only a few rounds to show it.
 FAR_BEHIND, FEW_ROUNDS = 2.5, 3
@@ -64,11 +66,15 @@ def peak_bytes(run: Callable[[], Any], device: torch.device) -> int | None:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s in the best of several square products, which grow until one takes 10 ms."""
-    size = 128
+    """FLOP/s in the best of many square products, which grow until one takes 20 ms."""
+    size, rate = 128, 0.0
     while True:
         a = torch.randn(size, size, device=device, dtype=dtype)
-        best = min(seconds_for(lambda: a @ a, device) for _ in range(10))  # noqa: B023
-        if best > 0.01 or size == 8192:
-            return 2 * size**3 / best
+        operands = [a]
+        if a.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            operands.append(a.to_mkldnn())  # on some AMD cores, oneDNN is twice as fast as torch's default
+        best = min(seconds_for(partial(F.linear, x, x), device) for x in operands for _ in range(10))
+        rate = max(rate, 2 * size**3 / best)
+        if best > 0.02 or size == 8192:
+            return rate
         size *= 2
