@@ -21,7 +21,7 @@ from moe_lightning.errors import UserError
 
 PADDING_TARGET = -100
 
-WINDOWS_AHEAD = 256
+TOKENS_AHEAD, BATCHES_AHEAD = 2**17, 32
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,15 @@ class StoredBatches(IterableDataset):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         numbers = count(*_worker())  # the loader asks its workers in turn
-        # Several at a go: after a training step the processor's caches are cold, and the first is slow.
-        ahead = max(1, WINDOWS_AHEAD // self.layout.batch_size)
+        # Several at a go: the shuffle takes little longer for a thousand windows than for one.
+        ahead = max(
+            1, min(TOKENS_AHEAD // (self.layout.batch_size * self.layout.context_length), BATCHES_AHEAD)
+        )
         while True:
-            yield from [self._batch(number) for number in islice(numbers, ahead)]
-
-    def _batch(self, number: int) -> dict[str, Any]:
-        return _shifted(np.stack([self.windows[self.start_window + n] for n in self.layout.windows(number)]))
+            wanted = (
+                self.start_window + n for each in islice(numbers, ahead) for n in self.layout.windows(each)
+            )
+            yield from [_shifted(batch) for batch in np.split(self.windows.take(wanted), ahead)]
 
 
 @dataclass

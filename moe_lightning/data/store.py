@@ -42,7 +42,7 @@ class TokenRange:
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def __getitem__(self, part: slice) -> np.ndarray:
+    def __getitem__(self, part: slice | np.ndarray) -> np.ndarray:
         return self._mapped[part] if self.ids is None else self.ids.take(self._mapped[part])
 
     def __reduce__(self) -> tuple[Any, ...]:

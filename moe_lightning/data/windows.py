@@ -1,8 +1,7 @@
 """Which tokens make up the n-th training window, and which make up the validation set."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from functools import lru_cache
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from moe_lightning.data.store import TokenRange
 from moe_lightning.errors import UserError
 
 Tokens = TokenRange | np.ndarray
-MASK = (1 << 64) - 1
 
 
 def too_short(name: str, context_length: int) -> UserError:
@@ -20,26 +18,26 @@ def too_short(name: str, context_length: int) -> UserError:
     )
 
 
-@lru_cache(maxsize=2**15)  # a shuffle of n windows asks for only about 4 * sqrt(n) values
-def scramble(key: int, value: int) -> int:
-    """64 random bits: SplitMix64 (Steele et al., 2014). Unlike a library's generator, it never changes."""
-    bits = (key + (value + 1) * 0x9E3779B97F4A7C15) & MASK
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & MASK
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & MASK
+def scramble(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """64 random bits each, by SplitMix64 (Steele et al., 2014). A library's generator might change."""
+    bits = keys + (values + 1) * 0x9E3779B97F4A7C15
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
     return bits ^ bits >> 31
 
 
-def permute(index: int, count: int, key: int) -> int:
-    """Entry `index` of a shuffle of range(count), in no memory: a Feistel network with cycle walking."""
+def permute(indices: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
+    """Entries of each key's shuffle of range(count), in no memory: a Feistel network with cycle walking."""
     half = (count.bit_length() + 1) // 2
     low = (1 << half) - 1
-    while True:
-        left, right = index >> half, index & low
+    entries, walking = indices.copy(), np.arange(len(indices))
+    while len(walking):
+        left, right, key = entries[walking] >> half, entries[walking] & low, keys[walking]
         for turn in range(4):
             left, right = right, left ^ scramble(key, 4 * right + turn) & low
-        index = left << half | right
-        if index < count:
-            return index
+        entries[walking] = left << half | right
+        walking = walking[entries[walking] >= count]
+    return entries
 
 
 class Mixer:
@@ -72,16 +70,24 @@ class TrainingWindows:
         self.sources, self.context_length, self.seed = sources, context_length, seed
         self.mixer = Mixer(shares)
 
-    def __getitem__(self, n: int) -> np.ndarray:
-        source, turn = self.mixer(n)
-        tokens, length = self.sources[source], self.context_length
-        last_start = len(tokens) - 1 - length
+    def take(self, numbers: Iterable[int]) -> np.ndarray:
+        """[windows, context_length + 1]"""
+        sources, turns = np.array([self.mixer(n) for n in numbers], np.uint64).T
+        windows = np.empty((len(turns), self.context_length + 1), np.int64)
+        for source in np.unique(sources).tolist():
+            rows = sources == source
+            starts = self._starts(source, turns[rows])
+            windows[rows] = self.sources[source][starts[:, None] + np.arange(self.context_length + 1)]
+        return windows
+
+    def _starts(self, source: int, turns: np.ndarray) -> np.ndarray:
+        length = self.context_length
+        last_start = len(self.sources[source]) - 1 - length
         count = -(-last_start // length) + 2  # enough to reach both ends from any offset
-        passes, index = divmod(turn, count)
-        key = scramble(scramble(self.seed, source), passes)
-        start = permute(index, count, key) * length - key % length
-        start = min(max(start, 0), last_start)  # a tile that sticks out is pushed back in
-        return tokens[start : start + length + 1]
+        passes, indices = np.divmod(turns, count)
+        keys = scramble(scramble(np.array([self.seed], np.uint64), np.array([source], np.uint64)), passes)
+        starts = permute(indices, count, keys).astype(np.int64) * length - (keys % length).astype(np.int64)
+        return starts.clip(0, last_start)  # a tile that sticks out is pushed back in
 
 
 class ValidationWindows:

@@ -1,13 +1,14 @@
 from collections import Counter
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.cli import LightningArgumentParser
 
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.tokenizers import CharTokenizer
-from moe_lightning.data.windows import Mixer, permute
+from moe_lightning.data.windows import Mixer, TrainingWindows, permute
 from moe_lightning.errors import UserError
 
 # Each character is new, so a token's id is its position.
@@ -55,7 +56,15 @@ def test_a_periodic_text_is_seen_at_every_phase(write, module):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 64, 65, 1000])
 def test_the_shuffle_is_a_permutation(count):
-    assert sorted(permute(index, count, key=7) for index in range(count)) == list(range(count))
+    indices = np.arange(count, dtype=np.uint64)
+    assert sorted(permute(indices, count, np.full_like(indices, 7))) == list(range(count))
+
+
+def test_the_order_of_windows_never_changes():
+    """A checkpoint stores only the number of its next window."""
+    windows = TrainingWindows([np.arange(1000), np.arange(5000, 5100)], [0.75, 0.25], 8, 3)
+    first_tokens = windows.take([0, 1, 2, 3, 4, 5, 10**12])[:, 0]
+    assert first_tokens.tolist() == [5011, 601, 265, 873, 5083, 761, 5058]
 
 
 @pytest.mark.parametrize("mixed", [False, True])
