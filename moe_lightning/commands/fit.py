@@ -24,6 +24,7 @@ from moe_lightning.training.clock import Clock
 from moe_lightning.training.dashboard import Dashboard, RunLogger
 from moe_lightning.training.diagnosis import Diagnosis
 from moe_lightning.training.keeper import Interrupted, Keeper
+from moe_lightning.training.overhead import drop_idle_hooks
 from moe_lightning.training.probe import Probe
 from moe_lightning.training.progress import StepProgress
 from moe_lightning.training.resuming import check_changes
@@ -130,8 +131,7 @@ def fit(settings: Settings, trainer: Any, run_dir: str | None, cleanup: ExitStac
     module.start_from = start
 
     keeper = Keeper(folder, settings.config_init.checkpoint, clock, record, resume)
-    dashboard = attach_observers(settings, trainer, folder, clock, step)
-    trainer.callbacks.append(keeper)  # last: what the others log at a step must precede its checkpoint
+    dashboard = attach_observers(settings, trainer, folder, keeper, step)
     del start, resume
     cleanup.callback(keeper.restore_signals)
 
@@ -152,24 +152,26 @@ def fit(settings: Settings, trainer: Any, run_dir: str | None, cleanup: ExitStac
 
 
 def attach_observers(
-    settings: Settings, trainer: Any, folder: RunFolder, clock: Clock, step: int
+    settings: Settings, trainer: Any, folder: RunFolder, keeper: Keeper, step: int
 ) -> Dashboard:
     """Gives the trainer its loggers, and the callbacks that watch a run which starts at this step."""
-    values = settings.values
+    values, clock = settings.values, keeper.clock
     chosen = settings.config_init.trainer.logger
     logger = None if chosen is False else RunLogger(folder.path, step)
     others = chosen if isinstance(chosen, list) else [chosen]
     trainer.loggers = [each for each in (logger, *others) if isinstance(each, Logger)]
     dashboard = Dashboard(logger, settings.config_init.monitor, clock, values)
     shows_progress = trainer.is_global_zero and values["trainer"]["enable_progress_bar"] is not False
-    trainer.callbacks = [
-        clock,
-        *trainer.callbacks,
+    observers = [
         dashboard,
         Probe(folder.path, dashboard),
         *([Diagnosis(dashboard)] * dashboard.monitor.diagnose),
         *([StepProgress(clock)] * shows_progress),
+        keeper,  # last: what the others log at a step must precede its checkpoint
     ]
+    for callback in (clock, *observers):
+        drop_idle_hooks(callback)
+    trainer.callbacks = [clock, *trainer.callbacks, *observers]
     return dashboard
 
 

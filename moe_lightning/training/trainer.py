@@ -7,6 +7,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import require
+from moe_lightning.training.overhead import NoProfiler
 from moe_lightning.training.strategies import SHARDED, DataParallel, Sharded
 
 TRAINER_DEFAULTS = {
@@ -92,6 +93,8 @@ def trainer_overrides(trainer: dict[str, Any]) -> dict[str, Any]:
         "enable_progress_bar": False,
         "logger": False,
     }
+    if trainer["profiler"] is None:
+        overrides["profiler"] = NoProfiler()
     if strategy == "auto" and devices == "auto" and trainer["num_nodes"] == 1:
         overrides["devices"] = 1  # more would silently multiply the batch
     elif strategy == "ddp" or (strategy == "auto" and (str(devices) != "1" or trainer["num_nodes"] > 1)):
