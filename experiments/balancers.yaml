@@ -14,6 +14,6 @@ arms:
   quantile: {model.balancers.bias: QuantileBias}
   hash: {model.arch.moe.router.class_path: HashRouter}
 baseline: none
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4, 5, 6, 7]
 equal_time: false
 parallel: 2

@@ -13,6 +13,6 @@ arms:
   4_of_16: {model.arch.moe: {num_experts: 16, top_k: 4}}
   8_of_32: {model.arch.moe: {num_experts: 32, top_k: 8}}
 baseline: 2_of_8
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4, 5, 6, 7]
 equal_time: false
 parallel: 2
