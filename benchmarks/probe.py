@@ -1,4 +1,4 @@
-"""The share of a run that the probe and the diagnoses take: the time in their hooks, over the whole command's.
+"""The share of a run, imports aside, that is spent in the hooks of the probe and the diagnoses.
 
 python benchmarks/probe.py [fit's flags]
 """
@@ -33,6 +33,4 @@ if __name__ == "__main__":
         start = time.perf_counter()
         cli.main(["fit", "--config=quickstart", f"--run_dir={scratch}/run", *sys.argv[1:]])
         whole = time.perf_counter() - start
-    print(
-        f"probe and diagnoses: {sum(spent):.2f} s of {whole:.1f} s, imports aside, or {sum(spent) / whole:.1%}"
-    )
+    print(f"probe and diagnoses: {sum(spent):.2f} s of {whole:.1f} s, or {sum(spent) / whole:.1%}")

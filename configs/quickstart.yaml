@@ -1,4 +1,4 @@
-# A small MoE on the source of your own Python standard library. No download; about a minute on 2 cores.
+# A small MoE on the source of your own Python standard library. No download; a minute or less on 2 cores.
 seed_everything: 0
 model:
   arch:
