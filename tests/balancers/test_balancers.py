@@ -85,6 +85,17 @@ def test_the_quantile_bias_worked_by_hand():
     assert router.selection_bias.tolist() == pytest.approx([-0.15, 0.15])
 
 
+def test_the_quantile_bias_evens_out_a_skewed_batch():
+    scores = torch.rand(4096, 8, generator=torch.Generator().manual_seed(0)) + torch.arange(8) / 8
+    router = Biased(8)
+    balancing = Balancing({"bias": QuantileBias()}, [router])
+    assert routing_of(scores, 2).counts().max() > 2000
+    for _ in range(20):
+        balancing.terms([routing_of(scores, 2)])
+        balancing.finish_step()
+    assert routing_of(scores + router.selection_bias, 2).counts().tolist() == pytest.approx([1024] * 8, abs=8)
+
+
 def test_the_quantile_bias_needs_an_expert_left_out():
     with pytest.raises(UserError, match="top_k"):
         QuantileBias().check(MoEConfig(num_experts=2, top_k=2))
