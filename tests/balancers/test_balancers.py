@@ -93,7 +93,7 @@ def test_the_quantile_bias_evens_out_a_skewed_batch():
     for _ in range(20):
         balancing.terms([routing_of(scores, 2)])
         balancing.finish_step()
-    assert routing_of(scores + router.selection_bias, 2).counts().tolist() == pytest.approx([1024] * 8, abs=8)
+    assert max_violation(routing_of(scores + router.selection_bias, 2).counts()) < 0.01
 
 
 def test_the_quantile_bias_needs_an_expert_left_out():
