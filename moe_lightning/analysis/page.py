@@ -23,7 +23,8 @@ def json_path(page: Path) -> Path:
 def check_destination(page: Path) -> None:
     """Before the work: an earlier analysis may be replaced, and nothing else."""
     if page.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--output names the page, so it must end in .html, such as {page / 'analysis.html'}")
+        example = page / "analysis.html" if page.is_dir() else page.with_suffix(".html")
+        raise UserError(f"--output names the page, so it must end in .html, such as {example}")
     for path in (page, json_path(page)):
         if path.exists():
             with path.open("rb") as file:

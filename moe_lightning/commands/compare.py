@@ -60,7 +60,11 @@ def main(argv: list[str]) -> None:
         machine = results.describe_machine(pool.slots[0].threads) if plan["runs_left"] else None
         with folder.claimed(study, machine) as machines:
             print(file=sys.stderr)
-            conduct.conduct(schedule, pool, paces)
+            try:
+                conduct.conduct(schedule, pool, paces)
+            except KeyboardInterrupt:
+                print("\nThe same command continues the study.", file=sys.stderr)
+                raise
             found = results.gather(schedule, shlex.join(["moe-lightning", "compare", *argv]), machines)
             render.write_results(found, folder.path)
     report = folder.path / "report.html"

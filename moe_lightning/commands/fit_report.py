@@ -17,6 +17,7 @@ from moe_lightning.model.accounting import twin_mismatch
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.runs.loading import has_own_router
+from moe_lightning.training.summary import OVERFIT
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 
@@ -50,7 +51,7 @@ def print_plan(
     tokens, corpus = steps * tokens_per_step, facts["corpus_tokens"]
     passes = f"{tokens / corpus:.2g} passes over the data's {corpus:,}" if corpus else "streamed"
     processes = f" × {facts['processes']}" if facts["processes"] > 1 else ""
-    kernels = f", {describe_kernels()}" if (facts["device"], facts["precision"]) == ("cpu", "32-true") else ""
+    kernels = f", {describe_kernels()}" if facts["kernels"] else ""
     init_from = None if step else settings.values["init_from"]
     shape = f"depth {arch.n_layers}, width {arch.d_model}"
     print_fields(
@@ -90,6 +91,17 @@ def usage_lines(usage: list[list[float]], layers: list[int]) -> list[str]:
     return lines
 
 
+def print_overfitting(summary: dict[str, Any], folder: RunFolder) -> None:
+    best = min(summary["history"], key=lambda entry: entry["val_loss"])
+    if summary["val_loss"] > best["val_loss"] * (1 + OVERFIT):
+        print(
+            f"  It was {best['val_loss']:.4f} at step {best['step']:,}, so the run overfits or is unstable. "
+            "Try more text or fewer steps."
+        )
+        if folder.best.exists():
+            print(f"  For those weights, name {short(folder.best)} in place of the run folder.")
+
+
 def print_results(folder: RunFolder, arch: Architecture, tokenizer: Tokenizer) -> None:
     summary = folder.read_summary()
     print(f"\ntrained {summary['train_seconds']:.1f} s at {summary['tokens_per_second']:,.0f} tokens/s")
@@ -100,6 +112,7 @@ def print_results(folder: RunFolder, arch: Architecture, tokenizer: Tokenizer) -
         )
         for source, loss in summary.get("val_loss_by_source", {}).items():
             print(f"  {loss:.4f} on {printable(source)}")
+        print_overfitting(summary, folder)
     if "expert_usage" in summary:
         print(
             f"\nexpert usage (maximum violation {summary['max_violation']:.2f}, "

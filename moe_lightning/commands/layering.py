@@ -14,6 +14,7 @@ import yaml
 from jsonargparse import get_loader
 
 from moe_lightning.errors import UserError
+from moe_lightning.study.definition import SHIPPED_STUDIES
 
 PACKAGE = Path(__file__).parent.parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -36,15 +37,35 @@ def find_config(name: str) -> Path:
             return path
     if (Path(name) / "config.yaml").is_file():
         return Path(name) / "config.yaml"
-    shipped = ", ".join(sorted(path.stem for path in SHIPPED_CONFIGS.glob("*.yaml")))
-    raise UserError(f"there is no config {name!r}. Name a YAML file, or one of: {shipped}")
+    configs, studies = (
+        sorted(path.stem for path in folder.glob("*.yaml")) for folder in (SHIPPED_CONFIGS, SHIPPED_STUDIES)
+    )
+    if name in studies:
+        raise UserError(f"{name} is a study, not one run's config. Run it with: compare --config {name}")
+    raise UserError(
+        f"there is no config {name!r}. Name a YAML file, or one of: {', '.join(configs)}. "
+        f"compare also takes a study: {', '.join(studies)}"
+    )
 
 
 def parse_yaml(text: str, where: str) -> Any:
     try:
         return get_loader("yaml")(text)  # unlike PyYAML's own, it reads 1e-3 as a number
     except yaml.YAMLError as error:
-        raise UserError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from error
+        reason = " ".join(str(error).split()).replace('in "<unicode string>",', "at")
+        raise UserError(f"{where} is not valid YAML: {reason}") from error
+
+
+def check_keys_differ(node: yaml.Node | None, path: Path) -> None:
+    """PyYAML keeps the last of two equal keys in silence, and so would drop a section or an arm."""
+    if not isinstance(node, yaml.MappingNode):
+        return
+    first: dict[str, yaml.Node] = {}
+    for key, value in node.value:
+        if first.setdefault(key.value, key) is not key:
+            lines = first[key.value].start_mark.line + 1, key.start_mark.line + 1
+            raise UserError(f"{path} has {key.value!r} twice, in lines {lines[0]} and {lines[1]}. Keep one")
+        check_keys_differ(value, path)
 
 
 def nest(dotted: str, value: Any) -> dict[str, Any]:
@@ -62,11 +83,13 @@ def expand(config: dict[Any, Any]) -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        config = parse_yaml(path.read_text(encoding="utf-8-sig"), str(path)) or {}
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text, as a config must be") from error
+    config = parse_yaml(text, str(path)) or {}
     if not isinstance(config, dict):
         raise UserError(f"{path} must hold settings as `key: value` lines")
+    check_keys_differ(yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), path)
     config = expand(config)
     for key in ("source", "val_source", "tokenizer"):
         if isinstance(config.get("data"), dict) and key in config["data"]:

@@ -1,7 +1,9 @@
 """The argument parser that the verbs share."""
 
 import argparse
+import difflib
 import re
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import yaml
@@ -23,6 +25,7 @@ set_dumper("flags", lambda values: yaml.safe_dump(values, sort_keys=False))
 def one_line(message: str) -> str:
     """Shorten jsonargparse's nested explanation to the setting and the reasons that matter."""
     message = re.sub(r"Group '(.+?)' does not accept option '(.+?)'", r"there is no setting \1.\2", message)
+    message = re.sub(r"Option '(.+?)' is not accepted", r"there is no setting \1", message)
     lines = [line.strip(" -") for line in message.splitlines()]
     noise = (
         "Does not validate against any",
@@ -31,7 +34,23 @@ def one_line(message: str) -> str:
         "Given value type",
         "Expected a <class 'NoneType'>",
     )
-    return " ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
+    message = " ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
+    return re.sub(
+        r"""Parser key "(.+?)": Expected a <class '(?:list|tuple)'>\.? (?:Given|Got) value: .*""",
+        r"\1 takes a list of values in brackets, as in --\1=[A,B]",
+        message,
+    )
+
+
+def hint(message: str, flags: Iterable[str]) -> str:
+    """If the message is about an unknown setting, the flag that was probably meant."""
+    unknown = re.search(r"(?:unrecognized arguments:|there is no setting) -*([^\s=]*)", message)
+    if unknown is None:
+        return ""
+    names = [flag.removeprefix("--") for flag in flags if flag.startswith("--") and "+" not in flag]
+    nested = [name for name in names if name.endswith(f".{unknown[1]}")]
+    near = nested or difflib.get_close_matches(unknown[1], names, n=1, cutoff=0.8)
+    return f". Did you mean --{' or --'.join(near)}?" if near else ". --help lists all that there are"
 
 
 class Parser(ArgumentParser):
@@ -43,8 +62,8 @@ class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:  # jsonargparse tries alternatives, and catches its own error type
             super().error(message, ex)
-        unknown = "unrecognized arguments" in message or "does not accept option" in message
-        raise UserError(one_line(message) + (". --help lists all that there are" if unknown else "")) from ex
+        message = one_line(message)
+        raise UserError(message + hint(message, self._option_string_actions)) from ex
 
 
 class PlainParser(argparse.ArgumentParser):

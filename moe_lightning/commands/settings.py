@@ -90,11 +90,16 @@ class Settings(LightningCLI):
     def arch(self) -> Architecture:
         return self.model.arch
 
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_default_arguments_to_parser(parser)
+        if self._extend is not None:  # here, so that --help lists a verb's own flags first
+            self._extend(parser)
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
             "--run_dir",
             type=str | None,
-            help="null: a new folder under runs/. A folder that holds this run: continue it.",
+            help="null: a new folder under runs/. A folder that holds this run or study: continue it.",
         )
         parser.add_argument(
             "--init_from", type=str | None, help="Start from this run's architecture, tokenizer and weights."
@@ -109,8 +114,6 @@ class Settings(LightningCLI):
         )
         parser.add_class_arguments(CheckpointConfig, "checkpoint")
         parser.add_class_arguments(MonitorConfig, "monitor")
-        if self._extend is not None:
-            self._extend(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         merged, self.derived_twin = merge_layers(self.arguments)

@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from moe_lightning.model.architecture import TWIN_TOLERANCE
+from moe_lightning.training.summary import OVERFIT
 
-OVERFIT = 0.01  # of the loss: a smaller rise is within the noise of training at a high rate
 CLOCK_TOLERANCE = 0.05
 MANY_ARMS = 4
 
@@ -14,6 +14,11 @@ MANY_ARMS = 4
 def listed(names: Iterable[str]) -> str:
     *first, last = names
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def used(results: dict[str, Any], key: str) -> list[str]:
+    """The "devices" or the "kernels" of all arms' runs."""
+    return sorted({each for arm in results["arms"].values() for each in arm.get(key, [])})
 
 
 def plan_caveats(results: dict[str, Any]) -> Iterator[str]:
@@ -86,11 +91,14 @@ def clock_caveats(results: dict[str, Any]) -> Iterator[str]:
         if abs(theirs / ours - 1) > CLOCK_TOLERANCE:
             yield (
                 f"The times are not equal: on the worst seed {results['baseline']} took {theirs:.1f} s "
-                f"against {name}'s {ours:.1f} s. Something else may have used the machine."
+                f"against {name}'s {ours:.1f} s. The machine's speed drifted, or something else used it."
             )
-    devices = {device for arm in results["arms"].values() for device in arm["devices"]}
-    if results["equal_time"] and (len(devices) > 1 or len(results["machines"]) > 1):
-        yield "The runs differ in hardware, threads or library versions, so their times may not compare."
+    if not results["equal_time"]:
+        return
+    if max(map(len, (used(results, "devices"), used(results, "kernels"), results["machines"]))) > 1:
+        yield "The runs differ in hardware, threads, kernels or versions, so their times may not compare."
+    if used(results, "kernels") == ["torch"]:
+        yield "The compiled CPU kernels were not in use. With them the verdict on time may differ."
 
 
 def caveats(results: dict[str, Any]) -> list[str]:

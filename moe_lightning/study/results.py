@@ -134,6 +134,7 @@ def describe_arm(schedule: Schedule, arm: Arm) -> dict[str, Any]:
         "tokens_per_second": mean_of(runs, "tokens_per_second") if timed else None,
         **{key: mean_of(runs, key) for key in ("peak_memory_bytes", "max_violation", "dead_experts")},
         "devices": sorted({summary["device"] for run in runs if (summary := run.summary)}),
+        "kernels": sorted({name for run in runs if (name := (run.summary or {}).get("kernels"))}),
         # Expert 3 of one seed has nothing to do with expert 3 of another, so these are one run's.
         "shown": {
             "seed": first.seed,

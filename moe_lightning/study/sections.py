@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from moe_lightning.study.caveats import listed, plan_caveats
+from moe_lightning.study.caveats import listed, plan_caveats, used
 from moe_lightning.study.conduct import duration
 from moe_lightning.study.statistics import MOST_SEEDS
 
@@ -75,11 +75,12 @@ def sentences(results: dict[str, Any], name: str) -> Iterator[str]:
 
 
 def verdict(results: dict[str, Any]) -> Section:
+    caveats = " Read it with the caveats." if results["caveats"] else ""
     return Section(
         "Verdict",
         points=[line for name in challengers(results) for line in sentences(results, name)],
         note=f"Validation loss less that of {results['baseline']}, in nats per token, paired over "
-        f"{len(results['seeds'])} seed{'s' * (len(results['seeds']) > 1)}. Below zero is better.",
+        f"{len(results['seeds'])} seed{'s' * (len(results['seeds']) > 1)}. Below zero is better.{caveats}",
     )
 
 
@@ -166,7 +167,7 @@ def costs(results: dict[str, Any]) -> Iterator[Section]:
 
 
 def repeating(results: dict[str, Any]) -> Section:
-    devices = sorted({device for arm in results["arms"].values() for device in arm["devices"]})
+    where = ", ".join([*used(results, "devices"), *(f"{name} kernels" for name in used(results, "kernels"))])
     machines = [
         f"{each['cpu']}, {each['threads']} thread{'s' * (each['threads'] > 1)} a run; {each['system']}, "
         f"Python {each['python']}, torch {each['torch']}, Lightning {each['lightning']}, "
@@ -174,7 +175,7 @@ def repeating(results: dict[str, Any]) -> Section:
         for each in results["machines"]
     ]
     data = results["data_sha256"] or "none, because the data was streamed"
-    points = [f"Seeds {results['seeds']} on {', '.join(devices)}", *machines, f"Data SHA-256: {data}"]
+    points = [f"Seeds {results['seeds']} on {where}", *machines, f"Data SHA-256: {data}"]
     return Section("To repeat it", points=points, code=results["command"])
 
 

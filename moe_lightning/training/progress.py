@@ -49,12 +49,11 @@ class StepProgress(Callback):
     def _status(self, trainer: Trainer, module: Any) -> str:
         speed = trainer.global_step * self.clock.tokens_per_step / self.clock.seconds
         loss = f"loss {module.report.scalars['train/loss']:.3f}  " if module.report else ""
-        return f"{loss}{speed:,.0f} tokens/s"
+        validation = f"  val {module.validation['val_loss']:.3f}" if module.validation else ""
+        return f"{loss}{speed:,.0f} tokens/s{validation}"
 
     def _show(self, trainer: Trainer, module: Any) -> None:
-        validation = f"  val {module.validation['val_loss']:.3f}" if module.validation else ""
-        status = self._status(trainer, module) + validation
-        self.bar.update(self.task, completed=trainer.global_step, description=status)
+        self.bar.update(self.task, completed=trainer.global_step, description=self._status(trainer, module))
 
     def on_train_end(self, *_: Any) -> None:
         if hasattr(self, "bar") and self.bar.live.is_started:

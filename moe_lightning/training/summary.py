@@ -7,11 +7,14 @@ import torch
 from lightning.pytorch import Trainer
 
 from moe_lightning.kernels.backends import choose_backend
+from moe_lightning.kernels.native.library import kernels_name
 from moe_lightning.model.accounting import measure, skeleton
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.shards import local
 from moe_lightning.training.clock import Clock
 from moe_lightning.training.trainer import PRECISIONS
+
+OVERFIT = 0.01  # of the loss: a smaller rise is within the noise of training at a high rate
 
 
 def describe_model(arch: Architecture) -> dict[str, Any]:
@@ -40,6 +43,7 @@ def describe_run(module: Any, data: Any, trainer: Trainer, precision: str) -> di
         **describe_model(module.arch),
         "backend": expert_path(module.arch, module.backend, device, precision),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "kernels": kernels_name() if (device.type, precision) == ("cpu", "32-true") else None,
         "processes": trainer.world_size,
         "precision": precision,
         "data_sha256": data.data_sha256,

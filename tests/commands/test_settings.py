@@ -19,6 +19,13 @@ def test_a_config_saved_on_windows_with_1e_3_gives_a_float(tmp_path):
     assert list(settings.model.balancers) == ["load"]
 
 
+def test_a_key_given_twice_is_refused_but_one_that_overrides_an_anchor_is_not(tmp_path):
+    with pytest.raises(UserError, match="'optim' twice, in lines 2 and 4"):
+        read_settings([config(tmp_path, "model:\n  optim: {lr: 0.1}\n  arch: {}\n  optim: {}\n")])
+    merged = config(tmp_path, "model:\n  optim: {<<: &shared {lr: 0.1}, lr: 0.2}\n")
+    assert read_settings([merged]).model.optim.lr == 0.2
+
+
 def test_balancers_merge_by_name_across_files_and_flags(tmp_path):
     second = config(tmp_path, "model: {balancers: {z: {class_path: ZLoss}}}")
     flags = [
@@ -71,7 +78,10 @@ def test_help_lists_the_nested_settings(capsys):
         ("--model.arch.d_modle=8", "d_modle"),
         ("--model.arch.d_model=wide", "d_model"),
         ("--model.optim.lr=0", "lr"),
-        ("--trainer.max_stepz=8", "max_stepz"),
+        ("--trainer.max_stepz=8", "max_stepz=8. Did you mean --trainer.max_steps"),
+        ("--lr=0.1", "Did you mean --model.optim.lr"),
+        ("--zzz", "--help lists"),
+        ("--model.optim.betas=0.9", "a list of values in brackets"),
         ("--trainer.max_epochs=1", "max_steps"),
         ("--trainer.devices=0", "devices"),
         ("--model.backend=fastest", "backend"),
@@ -82,7 +92,8 @@ def test_help_lists_the_nested_settings(capsys):
         ("--model.arch.vocab_size=5", "vocab_size"),
         ("--model.arch.context_length=100000", "context"),
         ("--data.source=missing.txt", "missing.txt"),
-        ("--config=quikstart", "quickstart"),
+        ("--config=quikstart", "quickstart.* a study: balancers"),
+        ("--config=balancers", "compare --config balancers"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused_by_name_before_training(fit_small, tmp_path, flags, named):

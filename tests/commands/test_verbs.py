@@ -1,4 +1,6 @@
 import json
+import random
+import re
 import subprocess
 import sys
 
@@ -55,6 +57,16 @@ def test_fit_says_its_plan_and_results_and_no_library_says_anything(small_flags,
     ]
     places = [done.stdout.index(word) for word in order]
     assert places == sorted(places)
+    assert "overfits" not in done.stdout
+
+
+def test_a_run_that_overfits_points_to_its_best_checkpoint(fit_small, tmp_path, capsys):
+    (tmp_path / "noise.txt").write_text("".join(random.Random(0).choices("abcdefgh", k=600)))
+    flags = ["--trainer.max_steps=100", "--trainer.val_check_interval=20", "--model.optim.lr=0.02"]
+    folder = fit_small("run", f"--data.source={tmp_path / 'noise.txt'}", "--data.batch_size=16", *flags)
+    said = re.search(r"It was (\S+) at step .* overfits.*\n.* name (\S+)", capsys.readouterr().out)
+    assert said[2] == str(folder / "checkpoints" / "best.ckpt")
+    assert as_json(capsys, "validate", said[2])["val_loss"] == pytest.approx(float(said[1]), abs=1e-4)
 
 
 @pytest.mark.parametrize(

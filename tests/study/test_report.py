@@ -136,3 +136,14 @@ def test_unequal_times_are_named_even_where_their_means_agree(found):
     curves[1]["train_seconds"][-1] += 10
     (caveat,) = clock_caveats(skewed)
     assert "30.0 s" in caveat and "40.0 s" in caveat
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "said"),
+    [("avx2", "avx2", []), ("avx2", "torch", ["differ in"]), ("torch", "torch", ["not in use"])],
+)
+def test_kernels_are_named_and_get_a_caveat_if_mixed_or_absent(found, ours, theirs, said):
+    study = json.loads(json.dumps(found))
+    study["arms"][NAME]["kernels"], study["arms"]["dense"]["kernels"] = [ours], [theirs]
+    assert all(part in caveat for part, caveat in zip(said, clock_caveats(study), strict=True))
+    assert f"{theirs} kernels" in sections.repeating(study).points[0]

@@ -51,6 +51,10 @@ WANTED = os.environ.get("MOE_LIGHTNING_NATIVE") != "0"
 LIBRARY = load(INSTRUCTIONS) if SUPPORTED and WANTED else None
 
 
+def kernels_name() -> str:
+    return "torch" if LIBRARY is None else INSTRUCTIONS
+
+
 def describe_kernels() -> str:
     if LIBRARY is not None:
         return f"{INSTRUCTIONS} kernels"
