@@ -40,20 +40,29 @@ class StepProgress(Callback):
             return
         elif step in (1, last) or step - self.printed >= last / PLAIN_LINES:
             self.printed = 0 if step == 1 else step
-            print(f"step {step:>{len(str(last))}}/{last}  {self._status(trainer, module)}", flush=True)
+            self._print(trainer, self._status(trainer, module))
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if hasattr(self, "bar") and self.bar.live.is_started:
+        if not hasattr(self, "bar"):  # the sanity check, before training
+            return
+        if self.bar.live.is_started:
             self._show(trainer, module)
+        else:
+            self._print(trainer, f"val  {module.validation['val_loss']:.3f}")
+
+    def _print(self, trainer: Trainer, status: str) -> None:
+        last = trainer.max_steps
+        print(f"step {trainer.global_step:>{len(str(last))}}/{last}  {status}", flush=True)
 
     def _status(self, trainer: Trainer, module: Any) -> str:
         speed = trainer.global_step * self.clock.tokens_per_step / self.clock.seconds
         loss = f"loss {module.report.scalars['train/loss']:.3f}  " if module.report else ""
-        validation = f"  val {module.validation['val_loss']:.3f}" if module.validation else ""
-        return f"{loss}{speed:,.0f} tokens/s{validation}"
+        return f"{loss}{speed:,.0f} tokens/s"
 
     def _show(self, trainer: Trainer, module: Any) -> None:
-        self.bar.update(self.task, completed=trainer.global_step, description=self._status(trainer, module))
+        validation = f"  val {module.validation['val_loss']:.3f}" if module.validation else ""
+        status = self._status(trainer, module) + validation
+        self.bar.update(self.task, completed=trainer.global_step, description=status)
 
     def on_train_end(self, *_: Any) -> None:
         if hasattr(self, "bar") and self.bar.live.is_started:
