@@ -13,7 +13,7 @@ import yaml
 
 from moe_lightning.commands import fit
 from moe_lightning.commands.fit_report import program, short
-from moe_lightning.commands.layering import SHIPPED_CONFIGS, read_config
+from moe_lightning.commands.layering import read_config
 from moe_lightning.commands.output import hush_libraries, print_json
 from moe_lightning.commands.parsing import add_json_flag
 from moe_lightning.commands.settings import Settings, read_settings
@@ -21,12 +21,12 @@ from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import require
 from moe_lightning.runs.atomic import write_text
 from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.shipped import SHIPPED_CONFIGS, SHIPPED_STUDIES
 from moe_lightning.study import conduct, render, results, sections
 from moe_lightning.study.arms import Arm, Study, total_twin
 from moe_lightning.study.definition import (
     AUTOMATIC,
     PROTOCOL_KEYS,
-    SHIPPED_STUDIES,
     ArmDefinition,
     Definition,
     Protocol,

@@ -131,7 +131,7 @@ def fit(settings: Settings, trainer: Any, run_dir: str | None, cleanup: ExitStac
     module.start_from = start
 
     keeper = Keeper(folder, settings.config_init.checkpoint, clock, record, resume)
-    dashboard = attach_observers(settings, trainer, folder, keeper, step)
+    dashboard = attach_observers(settings, trainer, keeper, step)
     del start, resume
     cleanup.callback(keeper.restore_signals)
 
@@ -151,11 +151,9 @@ def fit(settings: Settings, trainer: Any, run_dir: str | None, cleanup: ExitStac
         fit_report.print_results(folder, settings.arch, data.text_tokenizer)
 
 
-def attach_observers(
-    settings: Settings, trainer: Any, folder: RunFolder, keeper: Keeper, step: int
-) -> Dashboard:
+def attach_observers(settings: Settings, trainer: Any, keeper: Keeper, step: int) -> Dashboard:
     """Gives the trainer its loggers, and the callbacks that watch a run which starts at this step."""
-    values, clock = settings.values, keeper.clock
+    values, folder, clock = settings.values, keeper.folder, keeper.clock
     chosen = settings.config_init.trainer.logger
     logger = None if chosen is False else RunLogger(folder.path, step)
     others = chosen if isinstance(chosen, list) else [chosen]

@@ -17,7 +17,7 @@ from moe_lightning.model.accounting import twin_mismatch
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.runs.loading import has_own_router
-from moe_lightning.training.summary import OVERFIT
+from moe_lightning.training.summary import overfits
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 
@@ -93,7 +93,7 @@ def usage_lines(usage: list[list[float]], layers: list[int]) -> list[str]:
 
 def print_overfitting(summary: dict[str, Any], folder: RunFolder) -> None:
     best = min(summary["history"], key=lambda entry: entry["val_loss"])
-    if summary["val_loss"] > best["val_loss"] * (1 + OVERFIT):
+    if overfits(summary["val_loss"], best["val_loss"]):
         print(
             f"  It was {best['val_loss']:.4f} at step {best['step']:,}, so the run overfits or is unstable. "
             "Try more text or fewer steps."

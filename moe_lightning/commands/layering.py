@@ -14,11 +14,8 @@ import yaml
 from jsonargparse import get_loader
 
 from moe_lightning.errors import UserError
-from moe_lightning.study.definition import SHIPPED_STUDIES
+from moe_lightning.shipped import SHIPPED_CONFIGS, SHIPPED_STUDIES
 
-PACKAGE = Path(__file__).parent.parent
-# A wheel carries the configs inside the package; a checkout has them beside it.
-SHIPPED_CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 LAYERED_FLAGS = ("model", "init_from", "run_dir")
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from moe_lightning.model.architecture import TWIN_TOLERANCE
-from moe_lightning.training.summary import OVERFIT
+from moe_lightning.training.summary import overfits
 
 CLOCK_TOLERANCE = 0.05
 MANY_ARMS = 4
@@ -62,7 +62,7 @@ def run_caveats(results: dict[str, Any]) -> Iterator[str]:
     for name, group in groups.items():
         if curves := [curve["val_loss"] for curve in group.get("curves", [])]:
             last, best = fmean(curve[-1] for curve in curves), fmean(min(curve) for curve in curves)
-            if last > best * (1 + OVERFIT):
+            if overfits(last, best):
                 yield f"{name} overfits or is unstable: its loss rose from {best:.4f} to {last:.4f}."
     for name, arm in arms.items():
         if failed := [f"{each['learning_rate']:g}" for each in arm["tuning"] if each["val_loss"] is None]:

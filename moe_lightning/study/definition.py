@@ -13,9 +13,6 @@ from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import require
 
 FORMAT_VERSION = 1
-PACKAGE = Path(__file__).parent.parent
-# A wheel carries the studies inside the package; a checkout has them beside it.
-SHIPPED_STUDIES = (PACKAGE if (PACKAGE / "experiments").is_dir() else PACKAGE.parent) / "experiments"
 DEFAULT_SEEDS = 3
 FIRST_TUNING_SEED = 1000
 LONGEST_NAME = 60

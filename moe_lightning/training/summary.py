@@ -17,6 +17,10 @@ from moe_lightning.training.trainer import PRECISIONS
 OVERFIT = 0.01  # of the loss: a smaller rise is within the noise of training at a high rate
 
 
+def overfits(last_loss: float, best_loss: float) -> bool:
+    return last_loss > best_loss * (1 + OVERFIT)
+
+
 def describe_model(arch: Architecture) -> dict[str, Any]:
     size = measure(arch)
     return {

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from moe_lightning.cli import run
-from moe_lightning.commands.layering import SHIPPED_CONFIGS, lookup, read_config
+from moe_lightning.commands.layering import lookup, read_config
+from moe_lightning.shipped import SHIPPED_CONFIGS
 from tests.readers import summary
 
 pytestmark = pytest.mark.filterwarnings("ignore::moe_lightning.errors.SetupWarning")
