@@ -79,12 +79,17 @@ def log_routing(trainer: Trainer, usage: Mapping[str, Tensor], layers: Sequence[
 
 
 def write_usage_histogram(writer: "SummaryWriter", tag: str, counts: Tensor, step: int) -> None:
-    """One bucket for each expert, centred on its index."""
+    """One bucket for each expert, centred on its index.
+
+    TensorBoard drops the empty buckets at either end, and stretches the outermost of the rest to `min` and
+    `max`. So these must be the edges of the experts in use, or dead experts would look busy.
+    """
     index = torch.arange(len(counts), dtype=counts.dtype)
+    used = index[counts > 0].tolist() or index.tolist()
     writer.add_histogram_raw(
         tag,
-        min=-0.5,
-        max=len(counts) - 0.5,
+        min=used[0] - 0.5,
+        max=used[-1] + 0.5,
         num=float(counts.sum()),
         sum=float(counts @ index),
         sum_squares=float(counts @ index**2),

@@ -4,14 +4,19 @@ import re
 
 import numpy as np
 import pytest
+import torch
+from tensorboard import data_compat
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams import metadata
+from tensorboard.util.tensor_util import make_ndarray
+from torch.utils.tensorboard import SummaryWriter
 
 from moe_lightning.cli import run
 from moe_lightning.training import pictures
-from moe_lightning.training.logs import verbatim
+from moe_lightning.training.logs import verbatim, write_usage_histogram
 
 LOGGED, VALIDATED, EXPERTS, LAYERS = [1, 2, 4, 6], [3, 6], 40, (1, 3)
 
@@ -78,6 +83,20 @@ def test_a_histogram_has_a_bucket_for_each_expert_and_counts_the_whole_step(even
         assert event.histogram_value.bucket_limit == [expert + 0.5 for expert in range(EXPERTS)]
         assert counts.sum() == 3 * 4 * 16 * 2  # micro-batches, windows, tokens, top_k
         assert counts.max() / counts.mean() - 1 == pytest.approx(violation)
+
+
+@pytest.mark.parametrize("counts", [[0, 0, 300, 100, 100, 100, 200, 0], [0, 7, 0], [5, 0, 0, 9], [0, 0]])
+def test_tensorboard_draws_each_expert_at_its_own_height(counts, tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        write_usage_histogram(writer, "usage", torch.tensor(counts, dtype=torch.float64), step=1)
+    (file,) = tmp_path.iterdir()
+    *_, event = LegacyEventFileLoader(str(file)).Load()
+    buckets = make_ndarray(data_compat.migrate_value(event.summary.value[0]).tensor)
+    heights = [0] * len(counts)
+    for left, right, count in buckets:
+        assert right - left == 1
+        heights[round(left + 0.5)] = count
+    assert heights == counts
 
 
 def test_pictures_texts_and_hyper_parameters(events):
