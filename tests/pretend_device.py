@@ -25,6 +25,7 @@ NAME = "pretend"
 PACKAGE = Path(moe_lightning.__file__).parent
 aten = torch.ops.aten
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # these take CPU indices
+FUSED_OPTIMIZERS = {aten._fused_adam_, aten._fused_adamw_}  # CUDA refuses even a CPU scalar for their steps
 READS_BACK = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal, aten.bincount}
 READS_BACK |= {aten.masked_select, aten._unique2}
 
@@ -125,6 +126,8 @@ def check_arguments(operator, args, kwargs, tensors):
         raise RuntimeError(f"{operator} got a CPU generator for the device")
     if kind in INDEXING and isinstance(args[0], DeviceTensor):
         tensors = tree_leaves(args[2:3])
+    if kind in FUSED_OPTIMIZERS and not all(isinstance(t, DeviceTensor) for t in tree_leaves(args[:6])):
+        raise RuntimeError(f"{operator} got tensors on two devices")
     on_cpu = [t for t in tensors if not isinstance(t, DeviceTensor) and t.ndim and not t.is_meta]
     if on_cpu and kind is not aten.copy_ and not is_ours(kwargs.get("device")):
         raise RuntimeError(f"{operator} got tensors on two devices")

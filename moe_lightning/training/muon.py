@@ -44,6 +44,13 @@ class MuonWithAdamW(torch.optim.Optimizer):
     ) -> None:
         super().__init__(groups, {"betas": betas, "eps": eps, "momentum": momentum, "muon": False})
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch leaves a loaded `step` on the CPU, and fused AdamW needs it on its parameter's device."""
+        super().load_state_dict(state_dict)
+        for parameter, state in self.state.items():
+            if "step" in state:
+                state["step"] = state["step"].to(parameter.device)
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

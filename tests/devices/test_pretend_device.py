@@ -19,7 +19,12 @@ def summary(run):
 
 def misuse():
     x = torch.ones(2, device="pretend")
+    x.grad = torch.ones_like(x)
+    optimizer = torch.optim.AdamW([x], lr=0, fused=True)
+    optimizer.step()
+    optimizer.state[x]["step"] = torch.ones(())
     for mistake, said in [
+        (optimizer.step, "two devices"),
         (lambda: x + torch.ones(2), "two devices"),
         (lambda: torch.ones(2)[x.long()], "two devices"),
         (x.double, "float64"),
@@ -59,6 +64,16 @@ def test_fit_gives_the_cpus_loss(on_device, fit_small, small_flags, tmp_path, fl
     found, expected = summary(tmp_path / "device"), summary(fit_small("cpu", *flags))
     assert found["device"] == "pretend"
     assert found["val_loss"] == pytest.approx(expected["val_loss"], abs=tolerance)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_run_continues_there(on_device, fit_small, small_flags, tmp_path, optimizer):
+    flags = [f"--model.optim.name={optimizer}", "--model.optim.schedule=constant"]
+    there = [*small_flags, *flags, ON_DEVICE, f"--run_dir={tmp_path / 'device'}"]
+    on_device("fit", *there, "--trainer.max_steps=2")
+    on_device("fit", *there)
+    expected = summary(fit_small("cpu", *flags))
+    assert summary(tmp_path / "device")["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
 
 
 def use(run, device):
