@@ -68,3 +68,17 @@ class Talkative(Router):
 class Mine(Balancer):
     def __init__(self, weight: float = 0.5):
         self.weight = weight
+
+
+class WarmingUp(Balancer):
+    """Has no term for its first steps, and then one that outweighs the language loss."""
+
+    def __init__(self, steps: int = 12):
+        self.weight = 1.0
+        self.steps_left = steps
+
+    def loss(self, routing, total):
+        return None if self.steps_left > 0 else routing.logits.mean() * 0 + 100
+
+    def update(self, totals):
+        self.steps_left -= 1

@@ -170,7 +170,8 @@ def heavy_dropping(seen: Sequence[Observation], arch: Architecture) -> str | Non
 
 def auxiliary_dominates(seen: Sequence[Observation], arch: Architecture) -> str | None:
     for name, term in seen[-1].weighted_terms.items():
-        if all(abs(each.weighted_terms[name]) > max(each.loss, SMALL_LOSS) for each in seen):
+        # A balancer may have no term at some steps, such as during its warm-up.
+        if all(abs(each.weighted_terms.get(name, 0.0)) > max(each.loss, SMALL_LOSS) for each in seen):
             return (
                 f"the auxiliary term {name!r} outweighs the language loss, {abs(term):.3g} to "
                 f"{seen[-1].loss:.3g}. Bring --model.balancers.{name}.weight closer to 0"

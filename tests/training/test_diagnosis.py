@@ -136,3 +136,9 @@ def test_collapse_is_judged_by_the_experts_that_tokens_take_and_not_by_the_cap()
     assert found([900, 20, 20, 20], 1.0) == {"collapse"}
     assert found([300, 250, 200, 250], 1.0) == set()
     assert found([1, 1, 1, 1], 0.01) == {"idle_layer"}
+
+
+def test_a_balancer_may_have_no_term_during_its_warm_up(fit_small, warned):
+    folder = fit_small("run", SHORT, "--model.balancers.late=tests.own.WarmingUp")
+    assert summary(folder)["steps"] == 40
+    assert diagnoses(folder)["auxiliary_dominates"] == [40]
