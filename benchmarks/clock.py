@@ -17,10 +17,10 @@ from pathlib import Path
 import yaml
 
 from moe_lightning.commands.launching import ENTRY
-from moe_lightning.study.planned import PlannedRun
-from moe_lightning.study.prices import read_prices
-from moe_lightning.study.processes import Slot
-from moe_lightning.study.runner import LocalLauncher, price_steps
+from moe_lightning.launch.planned import PlannedRun
+from moe_lightning.launch.prices import read_prices
+from moe_lightning.launch.processes import Slot
+from moe_lightning.launch.runner import LocalLauncher, price_steps
 
 
 def come_and_go(seed: int) -> None:

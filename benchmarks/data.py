@@ -21,8 +21,8 @@ from pathlib import Path
 
 import yaml
 
-from moe_lightning.data.documents import read_source
-from moe_lightning.data.sources import BUILT_IN, Source, list_shards
+from moe_lightning.data.readers.documents import read_source
+from moe_lightning.data.sources.listing import BUILT_IN, Source, list_shards
 
 MB = 1_000_000
 DOCUMENT_CHARACTERS = 1000  # about as long as a TinyStories story
@@ -106,7 +106,7 @@ def speed(folder: Path, args: argparse.Namespace) -> None:
 
 
 def subwords(folder: Path, args: argparse.Namespace) -> None:
-    from moe_lightning.data.tokenizers import load_tokenizer
+    from moe_lightning.data.tokenize.tokenizers import load_tokenizer
 
     tokenizer = folder / "tokenizer.json"
     load_tokenizer("openai-community/gpt2").to_backend().save(str(tokenizer))

@@ -22,7 +22,7 @@ from lightning.pytorch import Callback, Trainer
 
 from moe_lightning import LanguageModelModule
 from moe_lightning.balancers.ensemble import Balancing
-from moe_lightning.training.optim import build_optimizer
+from moe_lightning.training.optim.building import build_optimizer
 
 FIT = [sys.executable, "-m", "moe_lightning", "fit", "--config=quickstart", *sys.argv[1:]]
 

@@ -19,11 +19,11 @@ from moe_lightning.bench.cases import Case
 from moe_lightning.bench.contenders import Ours, build
 from moe_lightning.bench.timing import peak_bytes
 from moe_lightning.bench.workloads import Decode, Step
+from moe_lightning.config.optim import OptimConfig
 from moe_lightning.kernels.allocator import keep_freed_memory
 from moe_lightning.kernels.grouped import grouped_mm_experts
 from moe_lightning.kernels.native import library
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.training.optim import OptimConfig
 
 SHAPES = {"64,128,8,2,2,216,32,128": "head", "256,128,64,8,2,8192,8,256": None}  # and their qk_norm
 TURNS = 5

@@ -17,11 +17,11 @@ from moe_lightning import CorpusDataModule, LanguageModelModule
 from moe_lightning.commands.output import hush_libraries
 from moe_lightning.commands.settings import read_settings
 from moe_lightning.commands.study_arms import resolve_arm
+from moe_lightning.config.optim import OptimConfig
 from moe_lightning.forecast.scaling import scaled
 from moe_lightning.kernels.allocator import keep_freed_memory
 from moe_lightning.study.arms import Arm
 from moe_lightning.study.definition import ArmDefinition
-from moe_lightning.training.optim import OptimConfig
 
 WIDTHS, TOKENS, SEED = (24, 48, 96), 400_000, 1000
 FARTHEST = 3  # doublings

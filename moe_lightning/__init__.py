@@ -20,7 +20,7 @@ _HOMES = {
     "LanguageModelModule": "training.module",
     "load": "runs.loading",
     "save": "convert.folders",
-    "OptimConfig": "training.optim",
+    "OptimConfig": "config.optim",
     "SafeCheckpoints": "training.callbacks.checkpoints",
     "Dashboard": "training.callbacks.dashboard",
     "Diagnosis": "training.callbacks.diagnosis",
@@ -52,6 +52,7 @@ __all__ = [
 if TYPE_CHECKING:
     from moe_lightning.balancers.base import Balancer
     from moe_lightning.balancers.ensemble import Balancing
+    from moe_lightning.config.optim import OptimConfig
     from moe_lightning.convert.folders import save
     from moe_lightning.data.datamodule import CorpusDataModule
     from moe_lightning.errors import UserError
@@ -67,7 +68,6 @@ if TYPE_CHECKING:
     from moe_lightning.training.callbacks.diagnosis import Diagnosis
     from moe_lightning.training.callbacks.probe import Probe
     from moe_lightning.training.module import LanguageModelModule
-    from moe_lightning.training.optim import OptimConfig
 
 
 def __getattr__(name: str) -> Any:

@@ -15,3 +15,14 @@ class SetupWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, SetupWarning, stacklevel=2)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def require_positive(settings: object, prefix: str, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        require(value is None or 0 < value < float("inf"), f"{prefix}.{name} must be above 0, not {value}")

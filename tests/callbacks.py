@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Callback
 
 from moe_lightning import signals
-from moe_lightning.data.encoding import Encoder
+from moe_lightning.data.tokenize.encoding import Encoder
 from moe_lightning.shards import whole
 
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from moe_lightning.data.tokenizers import train_bpe
+from moe_lightning.data.tokenize.tokenizers import train_bpe
 
 CHATML = (
     "{% for message in messages %}"

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from moe_lightning.study.processes import PRELOAD
+from moe_lightning.launch.processes import PRELOAD
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([*PRELOAD, "moe_lightning.parallel.sharding"])

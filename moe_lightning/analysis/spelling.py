@@ -8,7 +8,7 @@ from functools import cached_property
 
 from tokenizers import Tokenizer as Backend
 
-from moe_lightning.data.tokenizers import ByteTokenizer, Tokenizer
+from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, Tokenizer
 
 WHITESPACE = {" ": "␣", "\n": "↵", "\t": "⇥"}
 INVISIBLE = ("Cc", "Cf", "Cs", "Zs", "Zl", "Zp")  # Unicode's controls and separators

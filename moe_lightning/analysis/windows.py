@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from moe_lightning.data.marks import IGNORED_TARGET, inputs_and_targets
+from moe_lightning.data.tokenize.marks import IGNORED_TARGET, inputs_and_targets
 from moe_lightning.data.windows import ValidationWindows
 
 PADDING = IGNORED_TARGET

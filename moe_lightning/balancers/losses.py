@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from moe_lightning.balancers.base import Balancer
-from moe_lightning.model.architecture import MoEConfig, require
+from moe_lightning.errors import require
+from moe_lightning.model.architecture import MoEConfig
 from moe_lightning.model.routing import Routing
 
 

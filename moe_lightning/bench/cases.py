@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from moe_lightning.config.optim import OptimConfig
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import Architecture, MoEConfig
-from moe_lightning.training.optim import OptimConfig
 
 VOCABULARY = 256
 CPU_SHAPES = ["128,256,8,2", "256,512,8,2", "128,64,32,4", "256,128,64,8"]

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_lightning.bench.cases import Case
+from moe_lightning.config.optim import OWN_RATES, OptimConfig
 from moe_lightning.convert.exporting import to_transformers
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.generation import generate
 from moe_lightning.model.transformer import CausalLM
-from moe_lightning.training.optim import OWN_RATES, OptimConfig, Rule, build_optimizer, optimizer_for
+from moe_lightning.training.optim.building import Rule, build_optimizer, optimizer_for
 
 IMPLEMENTATIONS = ("grouped_mm", "eager", "batched_mm")  # the others download their kernels
 BATCHED_MM_BYTES = 2**28

@@ -17,12 +17,11 @@ from moe_lightning.commands.parsing import verb_parser
 from moe_lightning.commands.progress import with_progress
 from moe_lightning.commands.run_data import parse_with_data_flags
 from moe_lightning.data.datamodule import CorpusDataModule
-from moe_lightning.data.marks import ids_of
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.tokenizers import Tokenizer
-from moe_lightning.errors import UserError
+from moe_lightning.data.tokenize.marks import ids_of
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
+from moe_lightning.errors import UserError, require
 from moe_lightning.kernels.allocator import keep_freed_memory
-from moe_lightning.model.architecture import require
 
 MAX_TOKENS = 2**20  # every route is held in memory
 MAX_TEXT_TOKENS = 4096  # every route is in the page

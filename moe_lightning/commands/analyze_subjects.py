@@ -17,9 +17,8 @@ from moe_lightning.convert.published import Published
 from moe_lightning.convert.tokenizers import import_tokenizer
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.devices.cards import usable_device
-from moe_lightning.errors import UserError
+from moe_lightning.errors import UserError, require
 from moe_lightning.model.accounting import measure
-from moe_lightning.model.architecture import require
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.runs.loading import load_model

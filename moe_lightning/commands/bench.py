@@ -19,10 +19,9 @@ from moe_lightning.commands.settings import Settings, read_settings
 from moe_lightning.devices.cards import check_precision, is_before_ampere, resolve_device
 from moe_lightning.devices.out_of_memory import explained_out_of_memory
 from moe_lightning.devices.processors import bfloat16_unit
-from moe_lightning.errors import UserError
+from moe_lightning.errors import UserError, require
 from moe_lightning.kernels.allocator import keep_freed_memory
-from moe_lightning.model.architecture import require
-from moe_lightning.training.trainer import precision_name
+from moe_lightning.training.lightning.trainer import precision_name
 
 SHAPES_BATCH_SIZE = 16
 

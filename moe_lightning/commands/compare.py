@@ -3,10 +3,7 @@
 import shlex
 import sys
 import tempfile
-import warnings
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +14,13 @@ from moe_lightning.commands.output import print_json
 from moe_lightning.commands.parsing import Parser, PlainParser, add_json_flag
 from moe_lightning.commands.settings import Settings
 from moe_lightning.commands.study_arms import resolve
-from moe_lightning.data.sources import READING_RULES
-from moe_lightning.errors import UserError, warn
-from moe_lightning.model.architecture import require
+from moe_lightning.errors import UserError, require, warn
+from moe_lightning.launch.runner import Launcher, LocalLauncher, format_duration, price_steps
 from moe_lightning.signals import Interrupted
 from moe_lightning.study import existing, render, results, sections
 from moe_lightning.study.definition import AUTOMATIC, Definition, Protocol, is_study, parse_definition
 from moe_lightning.study.estimates import Pace, measure_paces, work_left
 from moe_lightning.study.folder import StudyFolder, locked
-from moe_lightning.study.runner import Launcher, LocalLauncher, format_duration, price_steps
 from moe_lightning.study.schedule import Schedule, WholeRunSchedule
 
 RUNS_HELP = "Judge runs that exist, and train nothing. The first group is the baseline."
@@ -38,7 +33,6 @@ def main(argv: list[str]) -> None:
     definition, name, arguments = read_definition(argv)
     base = Settings(arguments, "compare", __doc__, add_flags)
     named = arguments.flagged("run_dir")  # the flag alone: a run's config.yaml holds that run's folder
-    base = as_begun(definition, base, named, name or base.name)
     study, trainers = resolve(definition, base)
     folder = StudyFolder(named) if named else StudyFolder.named_after(name or base.name, study)
     manifest, timing = folder.check(study), timing_of(base)
@@ -140,21 +134,3 @@ def read_definition(argv: list[str]) -> tuple[Definition, str | None, Arguments]
     base = [] if definition.base is None else read_arguments(["--config", definition.base]).files
     files[studies[0] : studies[0] + 1] = [*base, (path, definition.settings | definition.protocol)]
     return definition, path.stem, replace(arguments, files=files)
-
-
-def as_begun(definition: Definition, base: Settings, run_dir: str | None, name: str) -> Settings:
-    """If the study was begun under older reading rules, the settings with those."""
-    if base.values["data"].get("reading_rules", "another DataModule") is not None:
-        return base
-    folders = [StudyFolder(run_dir)] if run_dir else StudyFolder.all_named(name)
-    for rules in {folder.reading_rules for folder in folders} - {None, READING_RULES}:
-        arguments = base.arguments.with_flags({"data.reading_rules": rules})
-        older = partial(Settings, arguments, "compare", __doc__, add_flags)
-        # A folder's name depends on the text, so only reading it by those rules tells whether it is ours.
-        with suppress(UserError), warnings.catch_warnings(action="ignore"):
-            if (
-                run_dir
-                or StudyFolder.named_after(name, resolve(definition, older())[0]).reading_rules == rules
-            ):
-                return older()
-    return base

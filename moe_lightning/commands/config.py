@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader
 
-from moe_lightning.data.locations import locate, locate_data
+from moe_lightning.data.sources.locations import locate, locate_data
 from moe_lightning.errors import UserError
 from moe_lightning.runs.moving import as_it_lies
 from moe_lightning.shipped import SHIPPED_CONFIGS, SHIPPED_STUDIES

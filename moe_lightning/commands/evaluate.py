@@ -9,8 +9,7 @@ from typing import Any
 from moe_lightning.commands.output import print_fields, print_json, printable
 from moe_lightning.commands.parsing import verb_parser
 from moe_lightning.commands.progress import with_progress
-from moe_lightning.errors import UserError
-from moe_lightning.model.architecture import require
+from moe_lightning.errors import UserError, require
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.loading import load_model
 

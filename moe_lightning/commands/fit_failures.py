@@ -14,7 +14,7 @@ from moe_lightning.commands.fit_run import Run
 from moe_lightning.devices.out_of_memory import SMALLER_STEP, explained_out_of_memory
 from moe_lightning.errors import UserError
 from moe_lightning.parallel.collectives import gather_from_processes
-from moe_lightning.training.strategies import NAME_THE_NETWORK
+from moe_lightning.training.lightning.strategies import NAME_THE_NETWORK
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from lightning.pytorch import Trainer
 from moe_lightning.devices.memory import require_memory
 from moe_lightning.devices.out_of_memory import SMALLER_STEP
 from moe_lightning.training.estimates import estimate_run, least_activation_bytes
+from moe_lightning.training.lightning.strategies import is_launched_externally
 from moe_lightning.training.module import LanguageModelModule
-from moe_lightning.training.strategies import is_launched_externally
 
 
 def least_bytes(config: dict[str, Any], module: LanguageModelModule, trainer: Trainer) -> tuple[int, int]:

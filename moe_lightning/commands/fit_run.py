@@ -12,10 +12,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from moe_lightning.commands.fit_memory import check_memory
 from moe_lightning.commands.settings import Settings
 from moe_lightning.data.datamodule import CorpusDataModule
-from moe_lightning.data.tokenizers import is_same_tokenizer
-from moe_lightning.errors import UserError
+from moe_lightning.data.tokenize.tokenizers import is_same_tokenizer
+from moe_lightning.errors import UserError, require
 from moe_lightning.model.accounting import skeleton
-from moe_lightning.model.architecture import require
 from moe_lightning.parallel.collectives import gather_from_processes
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
@@ -25,10 +24,10 @@ from moe_lightning.training.callbacks.dashboard import Dashboard
 from moe_lightning.training.callbacks.diagnosis import Diagnosis
 from moe_lightning.training.callbacks.probe import Probe
 from moe_lightning.training.callbacks.progress import StepProgress
-from moe_lightning.training.logs import RunLogger
+from moe_lightning.training.lightning.strategies import is_launched_externally
 from moe_lightning.training.module import LanguageModelModule
+from moe_lightning.training.monitor.logs import RunLogger
 from moe_lightning.training.resuming import check_changes, has_finished
-from moe_lightning.training.strategies import is_launched_externally
 from moe_lightning.training.summary import summarize, summarize_checkpoint
 
 
@@ -54,9 +53,6 @@ class Run(ExitStack):
             if self.folder is not None and self.folder.path.exists():
                 self._lock()
             self.continued = self._checkpoint_to_continue()
-            data = self.settings.datamodule
-            if self.continued and self.continued.training and isinstance(data, CorpusDataModule):
-                data.keep_rules_of(self.continued.training)
             if self.continued is None and (start := self.settings.init_from) is not None:
                 self.settings.check_tokenizer_flag(start)
                 self.initial_weights = start

@@ -19,7 +19,7 @@ from moe_lightning.commands.parsing import Parser, PlainParser
 from moe_lightning.commands.settings import Settings
 from moe_lightning.commands.study_arms import resolve
 from moe_lightning.data.cache import fingerprint
-from moe_lightning.errors import UserError, warn
+from moe_lightning.errors import UserError, require, warn
 from moe_lightning.forecast import sections, verification
 from moe_lightning.forecast.clock import Clock
 from moe_lightning.forecast.ladder import Ladder
@@ -28,12 +28,11 @@ from moe_lightning.forecast.plans import Budget, Question
 from moe_lightning.forecast.report import write_report
 from moe_lightning.forecast.results import Forecast
 from moe_lightning.forecast.table import PLANNED, families_of, parse_count, read_table
-from moe_lightning.model.architecture import require
+from moe_lightning.launch.runner import Launcher, Ready, unfinished
 from moe_lightning.signals import Interrupted
 from moe_lightning.study.definition import AUTOMATIC, ArmDefinition, Protocol
 from moe_lightning.study.folder import StudyFolder
 from moe_lightning.study.render import print_sections
-from moe_lightning.study.runner import Launcher, Ready, unfinished
 from moe_lightning.study.table import write_table
 
 

@@ -8,8 +8,8 @@ from itertools import takewhile
 import torch
 
 from moe_lightning.commands.parsing import PlainParser
-from moe_lightning.data.chat_format import answer_ends, chat_prompt
-from moe_lightning.data.chats import plain_heading
+from moe_lightning.data.readers.chats import plain_heading
+from moe_lightning.data.tokenize.chat_format import answer_ends, chat_prompt
 from moe_lightning.errors import UserError
 from moe_lightning.model.generation import generate
 from moe_lightning.model.transformer import CausalLM

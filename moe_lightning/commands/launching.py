@@ -14,16 +14,15 @@ from moe_lightning.commands import fit
 from moe_lightning.commands.output import hush_libraries
 from moe_lightning.commands.parsing import Parser
 from moe_lightning.commands.settings import Settings
-from moe_lightning.errors import UserError
-from moe_lightning.model.architecture import require
+from moe_lightning.errors import UserError, require
+from moe_lightning.launch.planned import DIVERGED, MACHINES, read_machines
+from moe_lightning.launch.processes import make_slots
+from moe_lightning.launch.provenance import describe_machine
+from moe_lightning.launch.runner import LocalLauncher
+from moe_lightning.launch.slurm import SlurmConfig, SlurmLauncher, has_jobs
+from moe_lightning.launch.turns import Timing
 from moe_lightning.runs.atomic import write_text
 from moe_lightning.runs.folder import RunFolder
-from moe_lightning.study.planned import DIVERGED, MACHINES, read_machines
-from moe_lightning.study.processes import make_slots
-from moe_lightning.study.provenance import describe_machine
-from moe_lightning.study.runner import LocalLauncher
-from moe_lightning.study.slurm import SlurmConfig, SlurmLauncher, has_jobs
-from moe_lightning.study.turns import Timing
 from moe_lightning.training.callbacks.checkpoints import Diverged
 
 ENTRY = f"{__name__}:train"

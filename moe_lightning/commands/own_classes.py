@@ -12,8 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from moe_lightning.class_paths import find_class
 from moe_lightning.commands.config import Arguments, Layer, lookup, merged
 from moe_lightning.commands.parsing import Parser
-from moe_lightning.errors import SetupWarning, UserError
-from moe_lightning.model.architecture import require
+from moe_lightning.errors import SetupWarning, UserError, require
 from moe_lightning.training.module import LanguageModelModule
 
 T = TypeVar("T")

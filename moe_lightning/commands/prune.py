@@ -14,11 +14,10 @@ from moe_lightning.convert.folders import continuing_config, require_free, write
 from moe_lightning.convert.pruning import Score, best_experts, prune, pruned_architecture, score_experts
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.errors import SetupWarning
-from moe_lightning.model.architecture import require
+from moe_lightning.errors import SetupWarning, require
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.loading import load_model
-from moe_lightning.training.evaluation import evaluate
+from moe_lightning.training.monitor.evaluation import evaluate
 from moe_lightning.training.summary import describe_model
 
 LONGEST_WINDOW = 512

@@ -10,7 +10,7 @@ from moe_lightning.commands.config import lookup, read_arguments
 from moe_lightning.commands.parsing import Parser, check_section
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.sources import held_out_split
+from moe_lightning.data.sources.listing import held_out_split
 from moe_lightning.errors import UserError, warn
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
@@ -71,8 +71,6 @@ def open_run_data(
     context_length = window or checkpoint.arch.context_length
     values.setdefault("batch_size", max(1, TOKENS_PER_BATCH // context_length))
     data = CorpusDataModule(**{**values, **flags})
-    if checkpoint.training and not flags.keys() & {"source", "reading_rules"}:
-        data.keep_rules_of(checkpoint.training)
     data.bind(context_length=context_length, seed=seed, tokenizer=checkpoint.open_tokenizer())
     data.setup(stage)
     reads_own = flags.keys() <= {"batch_size", "num_workers", "val_tokens"}

@@ -17,18 +17,23 @@ from moe_lightning.commands import own_classes
 from moe_lightning.commands.config import KEYS, Arguments, Layer, lookup, read_arguments
 from moe_lightning.commands.merging import add_architecture, check_architecture, merge_layers
 from moe_lightning.commands.parsing import Parser
+from moe_lightning.config.optim import OptimConfig
 from moe_lightning.data.datamodule import CorpusDataModule
-from moe_lightning.data.locations import locate_data
-from moe_lightning.data.vocabulary import names_tokenizer
-from moe_lightning.errors import SetupWarning, UserError
-from moe_lightning.model.architecture import Architecture, require
+from moe_lightning.data.sources.locations import locate_data
+from moe_lightning.data.tokenize.vocabulary import names_tokenizer
+from moe_lightning.errors import SetupWarning, UserError, require
+from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.loading import check_allowed
 from moe_lightning.training.callbacks.checkpoints import CheckpointConfig
 from moe_lightning.training.callbacks.dashboard import MonitorConfig
+from moe_lightning.training.lightning.trainer import (
+    TRAINER_DEFAULTS,
+    check_built,
+    check_trainer,
+    trainer_overrides,
+)
 from moe_lightning.training.module import DEFAULT_BALANCERS, LanguageModelModule
-from moe_lightning.training.optim import OptimConfig
-from moe_lightning.training.trainer import TRAINER_DEFAULTS, check_built, check_trainer, trainer_overrides
 
 OWN_FLAGS: dict[str, tuple[Any, str]] = {
     "run_dir": (

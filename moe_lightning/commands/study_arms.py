@@ -11,11 +11,11 @@ from moe_lightning.commands.launching import planning_trainer
 from moe_lightning.commands.settings import Settings
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.inspection import list_sources
-from moe_lightning.errors import UserError
-from moe_lightning.model.architecture import Architecture, require
+from moe_lightning.errors import UserError, require
+from moe_lightning.launch.provenance import digests, own_source
+from moe_lightning.model.architecture import Architecture
 from moe_lightning.study.arms import Arm, Study, Trial, total_twin
 from moe_lightning.study.definition import AUTOMATIC, PROTOCOL_KEYS, ArmDefinition, Definition, Protocol
-from moe_lightning.study.provenance import digests, own_source
 from moe_lightning.study.search import ABSENT, Search, setting_of
 from moe_lightning.training.causality import check_causality
 from moe_lightning.training.summary import describe_model
@@ -133,7 +133,7 @@ def resolve(definition: Definition, base: Settings) -> tuple[Study, list[Trainer
             f"search names {key}, and no arm has a use for such a setting. `fit --print_config` lists them",
         )
     baseline, data = next(arm for arm in arms if arm.name == definition.baseline), resolver.data
-    corpus = data.data_sha256, data.train_tokens, data.rules, data.leak
+    corpus = data.data_sha256, data.train_tokens, data.leak
     return Study(definition.title, arms, baseline, protocol, *corpus, search), resolver.trainers
 
 

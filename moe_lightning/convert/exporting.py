@@ -26,7 +26,7 @@ from moe_lightning.convert.families import (
 from moe_lightning.convert.folders import new_folder, require_free
 from moe_lightning.convert.names import BIAS, links
 from moe_lightning.convert.tokenizers import export_tokenizer
-from moe_lightning.data.chat_format import answer_ends
+from moe_lightning.data.tokenize.chat_format import answer_ends
 from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.model.architecture import MULTIPLIERS, Architecture
 from moe_lightning.model.transformer import CausalLM

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from moe_lightning.balancers import BUILT_IN_BALANCERS
-from moe_lightning.data.tokenizers import Tokenizer
-from moe_lightning.errors import UserError, warn
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
+from moe_lightning.errors import UserError, require, warn
 from moe_lightning.model.accounting import skeleton
-from moe_lightning.model.architecture import Architecture, require
+from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.checkpoint import Checkpoint, checkpoint_contents, write_file
 from moe_lightning.runs.folder import RunFolder

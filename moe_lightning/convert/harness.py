@@ -9,9 +9,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from moe_lightning.data.tokenizers import Tokenizer
-from moe_lightning.errors import UserError
-from moe_lightning.model.architecture import require
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
+from moe_lightning.errors import UserError, require
 from moe_lightning.model.generation import generate
 from moe_lightning.model.transformer import CausalLM
 

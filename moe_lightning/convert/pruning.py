@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from moe_lightning.errors import UserError
+from moe_lightning.errors import UserError, require
 from moe_lightning.model.accounting import skeleton
-from moe_lightning.model.architecture import VARYING_ROUTERS, Architecture, require
+from moe_lightning.model.architecture import VARYING_ROUTERS, Architecture
 from moe_lightning.model.feedforward import feed_forward
 from moe_lightning.model.moe import MoELayer
 from moe_lightning.model.routing import Routing

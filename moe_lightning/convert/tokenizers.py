@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING
 
 from moe_lightning.convert.extra import import_transformers
 from moe_lightning.convert.pretrained import Pretrained
-from moe_lightning.data.tokenizers import BESIDE_THE_TOKENIZER, ByteTokenizer, Tokenizer, load_tokenizer
+from moe_lightning.data.tokenize.tokenizers import (
+    BESIDE_THE_TOKENIZER,
+    ByteTokenizer,
+    Tokenizer,
+    load_tokenizer,
+)
 from moe_lightning.errors import SetupWarning, UserError
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from torch import Tensor
 from moe_lightning.convert.agreement import logit_difference
 from moe_lightning.convert.families import choose_family
 from moe_lightning.convert.folders import continuing_config, require_free, write_run
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.errors import SetupWarning, UserError, require
 from moe_lightning.model.accounting import skeleton
-from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConfig, require
+from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConfig
 from moe_lightning.model.routers import Router
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.checkpoint import Checkpoint

@@ -10,10 +10,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import IterableDataset
 
 from moe_lightning.data.cache import fingerprint
-from moe_lightning.data.corpus import StoredSource, open_corpus
-from moe_lightning.data.encoding import Encoder
 from moe_lightning.data.inspection import Preview, check_held_out_heads, inspect_sources, list_sources
-from moe_lightning.data.lanes import DEFAULT_SHUFFLE_BUFFER, from_version_1
 from moe_lightning.data.loaders import (
     Layout,
     StoredBatches,
@@ -21,12 +18,15 @@ from moe_lightning.data.loaders import (
     TrainingLoader,
     ValidationBatches,
 )
-from moe_lightning.data.locations import locate_data
-from moe_lightning.data.overlap import describe_overlap
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.streaming import StreamedSource, open_stream
-from moe_lightning.data.tokenizers import Tokenizer
-from moe_lightning.data.vocabulary import names_tokenizer, ready_tokenizer
+from moe_lightning.data.sources.locations import locate_data
+from moe_lightning.data.store.corpus import StoredSource, open_corpus
+from moe_lightning.data.store.overlap import describe_overlap
+from moe_lightning.data.stream.lanes import DEFAULT_SHUFFLE_BUFFER, from_version_1
+from moe_lightning.data.stream.source import StreamedSource, open_stream
+from moe_lightning.data.tokenize.encoding import Encoder
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
+from moe_lightning.data.tokenize.vocabulary import names_tokenizer, ready_tokenizer
 from moe_lightning.data.windows import TrainingWindows, ValidationWindows, too_short
 from moe_lightning.errors import UserError
 

@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass, replace
 from itertools import islice
 
 from moe_lightning.data.cache import cached_with_warnings, entry_folder
-from moe_lightning.data.coverage import few_files, warn_of_coverage
-from moe_lightning.data.documents import Piece, read_shard
-from moe_lightning.data.fields import Findings, named_fields, prompt_fields
-from moe_lightning.data.overlap import describe_copies, warn_of_leak
-from moe_lightning.data.remote import Unreachable
+from moe_lightning.data.readers.documents import Piece, read_shard
+from moe_lightning.data.readers.fields import Findings, named_fields, prompt_fields
 from moe_lightning.data.settings import DataSettings, WeightedSource
-from moe_lightning.data.sources import READING_RULES, Shard, Source, format_of, list_shards
-from moe_lightning.data.store import reading_key
+from moe_lightning.data.sources.listing import READING_RULES, Shard, Source, format_of, list_shards
+from moe_lightning.data.sources.remote import Unreachable
+from moe_lightning.data.store.coverage import few_files, warn_of_coverage
+from moe_lightning.data.store.overlap import describe_copies, warn_of_leak
+from moe_lightning.data.store.tokens import reading_key
 from moe_lightning.errors import SetupWarning, UserError, warn
 
 RECORDS = ("json", "csv", "parquet", "arrow")

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from moe_lightning.data.encoding import Encoder
-from moe_lightning.data.lanes import Lane, lane_batches
-from moe_lightning.data.marks import IGNORED_TARGET, inputs_and_targets
-from moe_lightning.data.streaming import StreamedSource
+from moe_lightning.data.stream.lanes import Lane, lane_batches
+from moe_lightning.data.stream.source import StreamedSource
+from moe_lightning.data.tokenize.encoding import Encoder
+from moe_lightning.data.tokenize.marks import IGNORED_TARGET, inputs_and_targets
 from moe_lightning.data.windows import TrainingWindows, ValidationWindows
 from moe_lightning.errors import UserError
 from moe_lightning.signals import STOP_SIGNALS

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from moe_lightning.data.sources import (
+from moe_lightning.data.sources.listing import (
     BUILT_IN,
     READING_RULES,
     Format,
@@ -17,6 +17,7 @@ from moe_lightning.data.sources import (
     validation_part,
 )
 from moe_lightning.errors import UserError, warn
+from moe_lightning.setting import Effect, setting
 
 NOT_PER_SOURCE = ("paths", "reading_rules", "sample", "without")
 READING_KEYS = tuple(field.name for field in fields(Source) if field.name not in NOT_PER_SOURCE)
@@ -73,18 +74,18 @@ class DataSettings:
             one that a continued run or study began with.
     """
 
-    source: str | list[str] | dict[str, Any] = BUILT_IN
-    text_field: str | None = None
-    template: str | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    quoting: bool = True
-    format: Format | None = None
-    subset: str | None = None
-    split: str | None = None
-    revision: str | None = None
+    source: str | list[str] | dict[str, Any] = setting(BUILT_IN, Effect.READING)
+    text_field: str | None = setting(None, Effect.READING)
+    template: str | None = setting(None, Effect.READING)
+    encoding: str | None = setting(None, Effect.READING)
+    delimiter: str | None = setting(None, Effect.READING)
+    quoting: bool = setting(True, Effect.READING)
+    format: Format | None = setting(None, Effect.READING)
+    subset: str | None = setting(None, Effect.READING)
+    split: str | None = setting(None, Effect.READING)
+    revision: str | None = setting(None, Effect.READING)
     max_shards: int | None = None
-    val_source: str | list[str] | None = None
+    val_source: str | list[str] | None = setting(None, Effect.READING)
     val_split: str | None = None
     val_fraction: float = 0.1
     val_tokens: int | None = 65536
@@ -93,11 +94,11 @@ class DataSettings:
     separator: str | None = None
     max_tokens: int | None = None
     stream: bool = False
-    batch_size: int = 32
-    num_workers: int = 0
-    split_on: str | None = None
+    batch_size: int = setting(32, Effect.NONE)  # what counts is the windows in a step
+    num_workers: int = setting(0, Effect.NONE)
+    split_on: str | None = setting(None, Effect.READING)
     reading_rules: int | None = None
-    shuffle_buffer: int | None = None
+    shuffle_buffer: int | None = setting(None, Effect.ADJUSTABLE)
     document_mask: bool = False
     val_seed: int | None = None
     prompt: str | None = None

@@ -5,8 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from moe_lightning.data.marks import ids_of, is_scored
-from moe_lightning.data.store import TokenRange
+from moe_lightning.data.store.tokens import TokenRange
+from moe_lightning.data.tokenize.marks import ids_of, is_scored
 from moe_lightning.errors import UserError
 
 Tokens = TokenRange | np.ndarray

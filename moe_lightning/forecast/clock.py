@@ -9,9 +9,9 @@ import numpy as np
 from moe_lightning.forecast.ladder import Ladder
 from moe_lightning.forecast.plans import Family, Question
 from moe_lightning.forecast.results import Forecast
+from moe_lightning.launch.runner import Launcher, price_steps
+from moe_lightning.launch.turns import Timing
 from moe_lightning.study.arms import Arm
-from moe_lightning.study.runner import Launcher, price_steps
-from moe_lightning.study.turns import Timing
 
 WARM_UP_STEPS = 16  # these models are untrained, and their routing needs some to settle
 TURN_SECONDS = 0.1

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moe_lightning.data.cache import fingerprint
-from moe_lightning.errors import UserError
+from moe_lightning.errors import UserError, require
 from moe_lightning.forecast.law import FEWEST_LEVELS, Point, levels
 from moe_lightning.forecast.plans import REACH, Family, Question, Size
 from moe_lightning.forecast.scaling import arch_at, scaled, usable_widths
-from moe_lightning.model.architecture import require
+from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.study.arms import Arm, Study
-from moe_lightning.study.planned import PlannedRun
 from moe_lightning.study.schedule import Schedule
 
 WIDTH_SHARES = 1 / 4, 3 / 8, 1 / 2, 3 / 4  # of the config's

@@ -8,10 +8,10 @@ import copy
 import dataclasses
 from collections.abc import Sequence
 
+from moe_lightning.config.optim import OWN_RATES
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.study.arms import Arm
-from moe_lightning.training.optim import OWN_RATES
 from moe_lightning.training.summary import describe_model
 
 BATCH_BY_TOKENS = 0.383

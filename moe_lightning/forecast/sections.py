@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from moe_lightning.forecast.plans import REACH
-from moe_lightning.study.runner import format_duration
+from moe_lightning.launch.runner import format_duration
 from moe_lightning.study.sections import EMPTY_CELL, Section, abbreviated
 
 MOST_DIFFERENCES = 4  # of a backtest, in a sentence

@@ -12,8 +12,8 @@ from moe_lightning.errors import UserError
 from moe_lightning.forecast.ladder import Ladder
 from moe_lightning.forecast.report import DATA
 from moe_lightning.forecast.results import FORMAT_VERSION, Forecast
+from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.runs.atomic import write_text
-from moe_lightning.study.planned import PlannedRun
 
 Runs = dict[str, list[PlannedRun]]  # by family: one for each seed
 

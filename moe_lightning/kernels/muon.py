@@ -9,7 +9,7 @@ from moe_lightning.kernels.native import muon as native
 from moe_lightning.shards import local, local_rows, whole
 
 if TYPE_CHECKING:
-    from moe_lightning.training.muon import MuonWithAdamW
+    from moe_lightning.training.optim.muon import MuonWithAdamW
 
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 # A Gram matrix squares the condition number. Over all five steps float32 would lose 4 digits, so it is

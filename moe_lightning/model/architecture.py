@@ -4,24 +4,13 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from moe_lightning.errors import UserError
+from moe_lightning.errors import require, require_positive
 
 DropoutSite = Literal["attention", "attention_output", "ffn_hidden", "ffn_output", "expert_output"]
 
 TWIN_TOLERANCE = 0.02
 FIXED_ROUTERS, VARYING_ROUTERS = ("Router", "HashRouter"), ("TopPRouter", "ReLURouter")
 MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UserError(message)
-
-
-def require_positive(settings: object, prefix: str, *names: str) -> None:
-    for name in names:
-        value = getattr(settings, name)
-        require(value is None or 0 < value < float("inf"), f"{prefix}.{name} must be above 0, not {value}")
 
 
 @dataclass(frozen=True)

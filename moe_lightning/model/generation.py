@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from moe_lightning.model.architecture import require
+from moe_lightning.errors import require
 from moe_lightning.model.attention import KVCache
 from moe_lightning.model.transformer import CausalLM
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_lightning.class_paths import construct, find_class
-from moe_lightning.errors import UserError
+from moe_lightning.errors import UserError, require
 from moe_lightning.kernels.precision import without_autocast
 from moe_lightning.kernels.sorting import check_experts
-from moe_lightning.model.architecture import Architecture, require
+from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.initialization import init_matrix
 from moe_lightning.model.routing import Routing
 

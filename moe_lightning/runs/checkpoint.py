@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from moe_lightning.data.tokenizers import Tokenizer, tokenizer_from_dict
+from moe_lightning.data.tokenize.tokenizers import Tokenizer, tokenizer_from_dict
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.transformer import CausalLM

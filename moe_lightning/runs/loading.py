@@ -6,7 +6,7 @@ from typing import cast
 
 import torch
 
-from moe_lightning.data.tokenizers import Tokenizer
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.devices.cards import usable_device
 from moe_lightning.devices.memory import require_memory
 from moe_lightning.errors import UserError

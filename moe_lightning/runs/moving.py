@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_lightning.data.locations import map_paths, matches
+from moe_lightning.data.sources.locations import map_paths, matches
 from moe_lightning.errors import warn
 from moe_lightning.runs.folder import CONFIG_HEADER, WRITTEN_IN, RunFolder
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_lightning.data.sources import READING_RULES
+from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.model.accounting import measure
 from moe_lightning.model.architecture import TWIN_TOLERANCE, Architecture
 from moe_lightning.study.definition import ArmDefinition, Protocol
-from moe_lightning.study.planned import PlannedRun
 from moe_lightning.study.search import Search
 
 
@@ -98,7 +97,6 @@ class Study:
     protocol: Protocol
     data_sha256: str | None  # None for a stream
     corpus_tokens: int | None  # None for a stream
-    reading_rules: int = READING_RULES
     leak: str | None = None  # how validation text gets into training
     search: Search | None = None
 

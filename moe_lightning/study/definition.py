@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_lightning.errors import UserError
-from moe_lightning.model.architecture import require
+from moe_lightning.errors import UserError, require
 from moe_lightning.study.search import Search, parse_search
 
 FORMAT_VERSION = 1

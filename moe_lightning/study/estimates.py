@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from moe_lightning.errors import UserError
+from moe_lightning.launch.planned import PlannedRun
+from moe_lightning.launch.runner import LocalLauncher, RunFailed
 from moe_lightning.study.arms import Arm
-from moe_lightning.study.planned import PlannedRun
-from moe_lightning.study.runner import LocalLauncher, RunFailed
 from moe_lightning.study.schedule import Schedule
-from moe_lightning.training.trainer import validation_interval
+from moe_lightning.training.lightning.trainer import validation_interval
 
 TRIAL_STEPS = 12
 FORWARD_SHARE = 1 / 3  # of a training step's work

@@ -12,14 +12,13 @@ from typing import Any
 import yaml
 
 from moe_lightning.data.cache import fingerprint
-from moe_lightning.errors import UserError
-from moe_lightning.model.architecture import require
+from moe_lightning.errors import UserError, require
+from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.runs.added_settings import without_added_defaults
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.study.arms import Arm, Study
 from moe_lightning.study.definition import ArmDefinition, Protocol, check_name
 from moe_lightning.study.folder import STUDY_FILES
-from moe_lightning.study.planned import PlannedRun
 from moe_lightning.study.schedule import Schedule
 from moe_lightning.training.resuming import FREE_DATA, LOCATION, describe_change, differences
 

@@ -1,6 +1,5 @@
 """The files of a study folder, and the rule that its runs all belong to one study."""
 
-import glob
 import hashlib
 import json
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from moe_lightning.data.cache import fingerprint
-from moe_lightning.data.settings import recorded_rules
 from moe_lightning.errors import UserError
 from moe_lightning.runs.added_settings import without_added_defaults
 from moe_lightning.runs.atomic import write_text
@@ -83,22 +81,9 @@ class StudyFolder:
         digest = hashlib.sha256(json.dumps(identity(study), sort_keys=True).encode()).hexdigest()
         return cls(Path("runs", f"compare-{name}-{digest[:8]}"))
 
-    @classmethod
-    def all_named(cls, name: str) -> list["StudyFolder"]:
-        return [cls(path) for path in Path("runs").glob(f"compare-{glob.escape(name)}-{'?' * 8}")]
-
-    @property
-    def reading_rules(self) -> int | None:
-        """Those that its study began with, if it holds one."""
-        try:
-            manifest = dict(json.loads(self.manifest.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return None
-        return recorded_rules(manifest)
-
     def check(self, study: Study) -> dict[str, Any]:
         """Refuse a folder that holds something else. Returns its manifest, with this study's arms added."""
-        now = {**identity(study), "reading_rules": study.reading_rules}
+        now = identity(study)
         made_by = {arm.definition.folder_name: inputs(arm) for arm in study.arms}
         if not self.manifest.exists():
             taken = (*STUDY_FILES, "config.yaml", "checkpoints")
@@ -112,7 +97,6 @@ class StudyFolder:
             raise UserError(f"{self.manifest} is not a study's manifest. Choose another --run_dir") from None
         if version not in (1, FORMAT_VERSION):
             raise UserError(f"{self.manifest} has format version {version}. Upgrade moe-lightning")
-        earlier["reading_rules"] = recorded_rules(earlier)
         shared = [key for key in dict.fromkeys([*now, "search"]) if key != "arms"]
         changes = [
             (key, earlier.get(key), now.get(key)) for key in shared if earlier.get(key) != now.get(key)

@@ -18,7 +18,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocat
 from moe_lightning.study.caveats import same_tokens
 from moe_lightning.study.search import is_number
 from moe_lightning.study.sections import challengers, short_names, show
-from moe_lightning.training.pictures import usage_heat_map
+from moe_lightning.training.monitor.pictures import usage_heat_map
 
 # Okabe and Ito's palette, whose colours stay distinct for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#7b3294")

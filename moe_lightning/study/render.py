@@ -17,7 +17,7 @@ from moe_lightning.study import plots, sections
 from moe_lightning.study.schedule import Schedule
 from moe_lightning.study.sections import Section
 from moe_lightning.study.table import write_table
-from moe_lightning.training.logs import verbatim
+from moe_lightning.training.monitor.logs import verbatim
 
 PLOT = "plot.png"
 TEXT_COLUMNS = ("arm", "family", "model", "trial", "verdict")

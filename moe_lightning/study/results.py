@@ -9,12 +9,12 @@ from statistics import fmean
 from typing import Any
 
 from moe_lightning.errors import UserError
+from moe_lightning.launch.planned import PlannedRun
+from moe_lightning.launch.prices import Price
+from moe_lightning.launch.provenance import our_version
 from moe_lightning.study.arms import Arm, Study
 from moe_lightning.study.caveats import Decisive, caveats
 from moe_lightning.study.estimates import Pace, work_left
-from moe_lightning.study.planned import PlannedRun
-from moe_lightning.study.prices import Price
-from moe_lightning.study.provenance import our_version
 from moe_lightning.study.schedule import Schedule, WholeRunSchedule
 from moe_lightning.study.statistics import (
     Difference,

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
+from moe_lightning.launch.planned import PlannedRun
+from moe_lightning.launch.prices import Price, read_prices
 from moe_lightning.study.arms import Arm, Study, Trial
-from moe_lightning.study.planned import PlannedRun
-from moe_lightning.study.prices import Price, read_prices
 
 SAME_TIME = 0.02  # if an arm's time is this close to the baseline's, no equal-time run is needed
 

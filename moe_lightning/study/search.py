@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moe_lightning.class_paths import find_class
-from moe_lightning.errors import UserError
-from moe_lightning.model.architecture import require
+from moe_lightning.errors import UserError, require
 from moe_lightning.model.routers import BUILT_IN_ROUTERS, Router
 
 MAX_TRIALS = 1024

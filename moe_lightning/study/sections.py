@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from moe_lightning.launch.runner import format_duration
 from moe_lightning.study.caveats import (
     join_names,
     plan_caveats,
@@ -13,7 +14,6 @@ from moe_lightning.study.caveats import (
     used_by_runs,
     varies,
 )
-from moe_lightning.study.runner import format_duration
 from moe_lightning.study.statistics import MAX_SEEDS
 
 EMPTY_CELL = "–"

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from moe_lightning.launch.planned import PlannedRun
+from moe_lightning.launch.prices import Price
 from moe_lightning.runs.atomic import write_text
 from moe_lightning.study.definition import dotted
-from moe_lightning.study.planned import PlannedRun
-from moe_lightning.study.prices import Price
 
 RESULTS = (
     "active_parameters",

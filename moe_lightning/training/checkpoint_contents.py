@@ -10,17 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from moe_lightning.balancers import BUILT_IN_BALANCERS
+from moe_lightning.config.optim import OptimConfig
 from moe_lightning.data.datamodule import CorpusDataModule
-from moe_lightning.data.tokenizers import is_same_tokenizer
-from moe_lightning.errors import SetupWarning, UserError
-from moe_lightning.model.architecture import require
+from moe_lightning.data.tokenize.tokenizers import is_same_tokenizer
+from moe_lightning.errors import SetupWarning, UserError, require
 from moe_lightning.runs.checkpoint import FORMAT_VERSION, MODEL, Checkpoint, find_checkpoint, read_contents
 from moe_lightning.runs.loading import check_allowed, require_allowed
-from moe_lightning.training import compat
 from moe_lightning.training.clock import Clock
-from moe_lightning.training.optim import OptimConfig
+from moe_lightning.training.lightning import compat
+from moe_lightning.training.lightning.strategies import Sharded
 from moe_lightning.training.resuming import ANEW, describe_change, differences
-from moe_lightning.training.strategies import Sharded
 
 if TYPE_CHECKING:
     from moe_lightning.training.module import LanguageModelModule
@@ -45,7 +44,6 @@ def add_to(checkpoint: dict[str, Any], module: "LanguageModelModule") -> None:
     if isinstance(data, CorpusDataModule):
         config["data"] = data.settings()
         training |= {"data_sha256": data.data_sha256, "windows_per_step": data.windows_per_step(trainer)}
-        training["reading_rules"] = data.rules
     training |= {
         "tokens": module.clock.tokens,
         "train_seconds": module.clock.seconds,
@@ -80,7 +78,6 @@ def restore_from(checkpoint: dict[str, Any], module: "LanguageModelModule") -> C
     continues = trainer.state.fn == "fit"
     if "format_version" not in checkpoint:  # a Trainer's of release 0.1.0: Lightning restores its optimiser
         if continues:
-            keep_reading_rules(module, {})
             place_in_data(checkpoint, module, {})
         return None
     path = Path(str(trainer.ckpt_path))
@@ -105,7 +102,6 @@ def restore_from(checkpoint: dict[str, Any], module: "LanguageModelModule") -> C
     module.seed, module.history, module.validation = seed, list(training["history"]), training["validation"]
     module.is_unchecked = saved.is_unchecked
     module.clock = Clock(tokens_trained(saved), training["train_seconds"])
-    keep_reading_rules(module, training)
     data = trainer.datamodule  # type: ignore[attr-defined]
     if training["data_sha256"] not in (None, getattr(data, "data_sha256", None)):
         warnings.warn(f"the text is not the text that {saved.path} trained on", SetupWarning, stacklevel=1)
@@ -119,11 +115,6 @@ def restore_from(checkpoint: dict[str, Any], module: "LanguageModelModule") -> C
         return None
     checkpoint["optimizer_states"] = []
     return saved
-
-
-def keep_reading_rules(module: "LanguageModelModule", training: Mapping[str, Any]) -> None:
-    if isinstance(data := module.trainer.datamodule, CorpusDataModule):  # type: ignore[attr-defined]
-        data.keep_rules_of(training)
 
 
 def tokens_trained(saved: Checkpoint) -> int:

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from moe_lightning.config.optim import OptimConfig
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.training.freezing import matches
+from moe_lightning.training.lightning.strategies import expert_group_size
+from moe_lightning.training.lightning.trainer import precision_name
 from moe_lightning.training.module import LanguageModelModule
-from moe_lightning.training.optim import OptimConfig, parameter_rules
-from moe_lightning.training.strategies import expert_group_size
-from moe_lightning.training.trainer import precision_name
+from moe_lightning.training.optim.building import parameter_rules
+from moe_lightning.training.optim.freezing import matches
 
 STORED_BYTES = {"bf16-true": 2, "64-true": 8}
 COMPUTED_BYTES = {**STORED_BYTES, "bf16-mixed": 2, "16-mixed": 2}

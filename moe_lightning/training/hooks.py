@@ -21,14 +21,15 @@ from moe_lightning.kernels.precision import product_dtype
 from moe_lightning.model.expert_check import check_expert_path
 from moe_lightning.parallel.collectives import gather_from_processes
 from moe_lightning.seeding import derive_seed
-from moe_lightning.training import compat, logs
 from moe_lightning.training.causality import check_causality, has_own_parts
 from moe_lightning.training.clock import Clock
-from moe_lightning.training.evaluation import Evaluation
-from moe_lightning.training.optimizer_state import describe_optimizer, restore_optimizer
-from moe_lightning.training.schedule import Schedule
+from moe_lightning.training.lightning import compat
+from moe_lightning.training.lightning.strategies import Sharded
+from moe_lightning.training.monitor import logs
+from moe_lightning.training.monitor.evaluation import Evaluation
+from moe_lightning.training.optim.schedule import Schedule
+from moe_lightning.training.optim.state import describe_optimizer, restore_optimizer
 from moe_lightning.training.step_mean import StepMean
-from moe_lightning.training.strategies import Sharded
 
 if TYPE_CHECKING:
     from moe_lightning.training.module import LanguageModelModule

@@ -17,28 +17,30 @@ from torch.optim import Optimizer
 from moe_lightning.analysis.health import CONSTANT_WEIGHT
 from moe_lightning.balancers.ensemble import Balancing
 from moe_lightning.balancers.specs import build_balancers, describe_balancers, with_implied
-from moe_lightning.data.tokenizers import Tokenizer, is_same_tokenizer
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.config.optim import OptimConfig
+from moe_lightning.data.tokenize.tokenizers import Tokenizer, is_same_tokenizer
+from moe_lightning.errors import SetupWarning, UserError, require
 from moe_lightning.model.accounting import skeleton
-from moe_lightning.model.architecture import Architecture, require
+from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.transformer import CausalLM, ModelOutput
 from moe_lightning.parallel.collectives import is_distributed, sum_over_processes
 from moe_lightning.runs.checkpoint import MODEL, Checkpoint
 from moe_lightning.shards import local
-from moe_lightning.training import checkpoint_contents, logs
+from moe_lightning.training import checkpoint_contents
 from moe_lightning.training.checkpoint_files import RunCheckpointIO
 from moe_lightning.training.clock import Clock
-from moe_lightning.training.evaluation import Evaluation
-from moe_lightning.training.freezing import freeze_others, frozen_biases
-from moe_lightning.training.gradients import clip_to_norm, gradient_norm
 from moe_lightning.training.hooks import ModuleHooks, check_batch
-from moe_lightning.training.optim import OptimConfig, build_optimizer
-from moe_lightning.training.optimizer_state import parameters_of
-from moe_lightning.training.report import MicroBatch, StepReport, report_step
-from moe_lightning.training.schedule import Schedule
+from moe_lightning.training.lightning.strategies import Sharded
+from moe_lightning.training.lightning.support import check_support
+from moe_lightning.training.monitor import logs
+from moe_lightning.training.monitor.evaluation import Evaluation
+from moe_lightning.training.monitor.step_report import MicroBatch, StepReport, report_step
+from moe_lightning.training.optim.building import build_optimizer
+from moe_lightning.training.optim.freezing import freeze_others, frozen_biases
+from moe_lightning.training.optim.gradients import clip_to_norm, gradient_norm
+from moe_lightning.training.optim.schedule import Schedule
+from moe_lightning.training.optim.state import parameters_of
 from moe_lightning.training.step_mean import StepMean
-from moe_lightning.training.strategies import Sharded
-from moe_lightning.training.support import check_support
 
 DEFAULT_BALANCERS = {"load": {"class_path": "SwitchLoss", "init_args": {"weight": 0.01}}}
 NO_VOCABULARY = (

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from moe_lightning.data.locations import map_paths
+from moe_lightning.data.sources.locations import map_paths
 from moe_lightning.errors import UserError
 from moe_lightning.runs.added_settings import ADDED_SETTINGS
 

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import torch
 
-from moe_lightning.data.tokenizers import Tokenizer
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.model.generation import generate
 from moe_lightning.training.module import LanguageModelModule
 

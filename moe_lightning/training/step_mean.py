@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from moe_lightning.parallel.collectives import sum_over_processes
 from moe_lightning.shards import local
-from moe_lightning.training.optimizer_state import parameters_of
+from moe_lightning.training.optim.state import parameters_of
 
 
 class StepMean:

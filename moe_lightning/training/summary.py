@@ -16,8 +16,8 @@ from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.shards import local
 from moe_lightning.training.callbacks.checkpoints import stop_reason
 from moe_lightning.training.checkpoint_contents import tokens_trained
+from moe_lightning.training.lightning.trainer import PRECISIONS, precision_name
 from moe_lightning.training.module import LanguageModelModule
-from moe_lightning.training.trainer import PRECISIONS, precision_name
 
 OVERFIT = 0.01  # of the loss: a smaller rise is within the noise of training at a high rate
 

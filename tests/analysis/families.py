@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from moe_lightning.convert.pretrained import model_class
-from moe_lightning.data.tokenizers import ByteTokenizer
+from moe_lightning.data.tokenize.tokenizers import ByteTokenizer
 
 SMALL = {
     **dict(vocab_size=257, hidden_size=32, intermediate_size=32, num_hidden_layers=2, initializer_range=0.2),

@@ -9,7 +9,7 @@ import pytest
 from moe_lightning.analysis import page as pages
 from moe_lightning.analysis.spelling import visible
 from moe_lightning.cli import run
-from moe_lightning.data.tokenizers import train_bpe
+from moe_lightning.data.tokenize.tokenizers import train_bpe
 from moe_lightning.model.architecture import Architecture, MoEConfig
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.checkpoint import checkpoint_contents, write_file

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from moe_lightning.analysis.spelling import Speller, visible
-from moe_lightning.data.tokenizers import ByteTokenizer, CharTokenizer, SubwordTokenizer, train_bpe
+from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, CharTokenizer, SubwordTokenizer, train_bpe
 
 TEXT = "да, 日本 <b>$x$ да\n🙂\ufffd"
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from moe_lightning.data.tokenizers import ByteTokenizer
+from moe_lightning.data.tokenize.tokenizers import ByteTokenizer
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.checkpoint import checkpoint_contents, write_file

@@ -9,7 +9,7 @@ from moe_lightning import Architecture, MoEConfig, UserError
 from moe_lightning.cli import run
 from moe_lightning.convert.exporting import to_transformers
 from moe_lightning.convert.folders import starting_config, write_run
-from moe_lightning.data.tokenizers import ByteTokenizer
+from moe_lightning.data.tokenize.tokenizers import ByteTokenizer
 from moe_lightning.model.attention import Attention
 
 

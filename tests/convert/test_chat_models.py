@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_lightning import cli, load
-from moe_lightning.data.chat_format import chat_prompt
+from moe_lightning.data.tokenize.chat_format import chat_prompt
 from tests.chatting import chat, save_tokenizer
 
 QUESTION = "What is the capital of France?"

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 from moe_lightning import UserError, cli, generate, load
 from moe_lightning.convert.exporting import to_transformers
 from moe_lightning.convert.importing import from_transformers
-from moe_lightning.data.tokenizers import ByteTokenizer, CharTokenizer, SubwordTokenizer, train_bpe
+from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, CharTokenizer, SubwordTokenizer, train_bpe
 from moe_lightning.errors import SetupWarning
 
 SIGMOID = {"score": "sigmoid"}

@@ -12,7 +12,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkR
 from moe_lightning import UserError, cli, load
 from moe_lightning.convert import pretrained
 from moe_lightning.convert.exporting import to_transformers
-from moe_lightning.data.tokenizers import ByteTokenizer
+from moe_lightning.data.tokenize.tokenizers import ByteTokenizer
 from moe_lightning.errors import SetupWarning
 
 MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.22, "logits_scaling": 6.0}

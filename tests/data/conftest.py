@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from moe_lightning.cli import run
-from moe_lightning.data.documents import read_source
-from moe_lightning.data.sources import Source, list_shards
+from moe_lightning.data.readers.documents import read_source
+from moe_lightning.data.sources.listing import Source, list_shards
 
 
 @pytest.fixture(autouse=True)

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from moe_lightning import Architecture, CausalLM, cli
-from moe_lightning.data.chats import Chat
-from moe_lightning.data.encoding import Encoder
-from moe_lightning.data.marks import ids_of, is_scored
-from moe_lightning.data.tokenizers import ByteTokenizer, load_tokenizer, tokenizer_from_dict
+from moe_lightning.data.readers.chats import Chat
+from moe_lightning.data.tokenize.encoding import Encoder
+from moe_lightning.data.tokenize.marks import ids_of, is_scored
+from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, load_tokenizer, tokenizer_from_dict
 from moe_lightning.errors import SetupWarning, UserError
-from moe_lightning.training.evaluation import evaluate
+from moe_lightning.training.monitor.evaluation import evaluate
 from tests.chatting import CHATML, chat, save_tokenizer
 from tests.readers import summary
 
@@ -215,7 +215,7 @@ def test_an_interrupted_build_keeps_its_marks_and_no_tokens_of_another_template(
     for template in (CHATML, "Hello" + CHATML):
         expected = counts(template)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("moe_lightning.data.store._append", Mock(side_effect=KeyboardInterrupt))
+            patch.setattr("moe_lightning.data.store.tokens._append", Mock(side_effect=KeyboardInterrupt))
             counts(CHATML)
         assert counts(template) == expected
 

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.cli import LightningArgumentParser
 
 from moe_lightning.data.datamodule import CorpusDataModule
-from moe_lightning.data.tokenizers import CharTokenizer
+from moe_lightning.data.tokenize.tokenizers import CharTokenizer
 from moe_lightning.data.windows import Mixer, TrainingWindows, permute
 from moe_lightning.errors import UserError
 

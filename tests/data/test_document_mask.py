@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from moe_lightning import Architecture, CausalLM, UserError
-from moe_lightning.training.evaluation import evaluate
+from moe_lightning.training.monitor.evaluation import evaluate
 from tests.readers import curve
 
 DOCUMENTS = [letter * (1 + n * 5 % 11) for n, letter in enumerate("abcdefghij" * 20)]

@@ -16,8 +16,8 @@ from urllib.parse import parse_qs, unquote, urlparse
 import pyarrow.parquet
 import pytest
 
-from moe_lightning.data import remote
 from moe_lightning.data.inspection import Preview
+from moe_lightning.data.sources import remote
 from moe_lightning.errors import SetupWarning, UserError
 
 TEXTS = [random.Random(i).randbytes(500).hex() for i in range(300)]
@@ -159,7 +159,7 @@ def test_a_build_that_gives_up_keeps_what_it_fetched(hub, prepare, monkeypatch):
     assert list(Path("../cache/v1").glob("*.progress/*"))
     hub.failures = 0
     monkeypatch.setattr(
-        "moe_lightning.data.corpus.inspect_sources", lambda _, listed: dict.fromkeys(listed, Preview())
+        "moe_lightning.data.store.corpus.inspect_sources", lambda _, listed: dict.fromkeys(listed, Preview())
     )
     hub.served.clear()
     assert prepare("o/n")["data_sha256"] == SHA256

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from moe_lightning.cli import run
-from moe_lightning.data import overlap
+from moe_lightning.data.store import overlap
 from moe_lightning.errors import SetupWarning, UserError
 
 TRAIN, VALID, TEST = (
@@ -163,7 +163,7 @@ def test_shards_of_one_text_are_not_topics(write, prepare):
 def test_a_seeded_sample_covers_all_topics_and_shares_nothing_with_training(
     suffix, write, module, monkeypatch
 ):
-    monkeypatch.setattr("moe_lightning.data.documents.PIECE_CHARACTERS", 300)
+    monkeypatch.setattr("moe_lightning.data.readers.documents.PIECE_CHARACTERS", 300)
     for name in TOPICS:
         write(f"c/{name}.{suffix}", topic(name) * 2 if suffix == "jsonl" else " ".join(topic(name, 1000)))
 

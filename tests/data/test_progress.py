@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_lightning.data.encoding import Encoder
+from moe_lightning.data.tokenize.encoding import Encoder
 
 
 @pytest.mark.parametrize(("stop", "torn", "repeated"), [(KeyboardInterrupt, 0, 0), (RuntimeError, 999, 1)])

@@ -12,8 +12,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from moe_lightning.data import records
-from moe_lightning.data.documents import PIECE_CHARACTERS, cut
+from moe_lightning.data.readers import records
+from moe_lightning.data.readers.documents import PIECE_CHARACTERS, cut
 from moe_lightning.errors import SetupWarning, UserError
 
 DOCUMENTS = ['Zoë said, "go"; we went.', "two\n\nparagraphs", "NA", "null", "007", "2024-01-02", " 钵\t🙂 "]

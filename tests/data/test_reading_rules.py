@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from moe_lightning.cli import run
-from moe_lightning.data import documents
+from moe_lightning.data.readers import documents
 from moe_lightning.errors import SetupWarning, UserError
 
 TEXTS = ["The heron crossed.", "河边的桥修好了吗？", "A fox\nwaited."]

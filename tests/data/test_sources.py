@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.sources import Source, list_shards
+from moe_lightning.data.sources.listing import Source, list_shards
 from moe_lightning.errors import SetupWarning, UserError
 
 CARD = """---

@@ -12,11 +12,11 @@ import pytest
 import tokenizers
 
 from moe_lightning.cli import run
-from moe_lightning.data import store
 from moe_lightning.data.cache import cache_folder, read_entry
-from moe_lightning.data.corpus import open_corpus
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.tokenizers import CharTokenizer
+from moe_lightning.data.store import tokens as store
+from moe_lightning.data.store.corpus import open_corpus
+from moe_lightning.data.tokenize.tokenizers import CharTokenizer
 from moe_lightning.errors import UserError
 
 

@@ -14,9 +14,10 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from moe_lightning.data import lanes, streaming
 from moe_lightning.data.cache import cache_folder
-from moe_lightning.data.tokenizers import CharTokenizer, train_bpe
+from moe_lightning.data.stream import lanes
+from moe_lightning.data.stream import source as streaming
+from moe_lightning.data.tokenize.tokenizers import CharTokenizer, train_bpe
 from moe_lightning.errors import UserError
 
 DOCUMENTS = [f"<{n}>" + "." * (n * 7 % 23) for n in range(600)]

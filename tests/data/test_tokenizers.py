@@ -6,9 +6,9 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from moe_lightning.data.corpus import open_corpus
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.tokenizers import (
+from moe_lightning.data.store.corpus import open_corpus
+from moe_lightning.data.tokenize.tokenizers import (
     ByteTokenizer,
     CharTokenizer,
     load_tokenizer,

@@ -14,7 +14,7 @@ from moe_lightning.devices import cards
 from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.kernels import backends
 from moe_lightning.model.transformer import CausalLM
-from moe_lightning.training.muon import iteration_dtype
+from moe_lightning.training.optim.muon import iteration_dtype
 
 CUDA = torch.device("cuda")
 H100, T4, V100 = (9, 0), (7, 5), (7, 0)

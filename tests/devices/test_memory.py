@@ -16,7 +16,7 @@ from moe_lightning.devices import memory
 from moe_lightning.devices.out_of_memory import explained_out_of_memory
 from moe_lightning.errors import UserError
 from moe_lightning.model.transformer import CausalLM
-from moe_lightning.training.optim import build_optimizer
+from moe_lightning.training.optim.building import build_optimizer
 from tests import processes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere no limit is read")

@@ -14,9 +14,9 @@ from moe_lightning.forecast.ladder_results import describe_forecast, out_of_reac
 from moe_lightning.forecast.law import Point
 from moe_lightning.forecast.plans import Budget, Question
 from moe_lightning.forecast.scaling import arch_at, scaled, usable_widths
+from moe_lightning.launch.prices import Price
+from moe_lightning.launch.turns import Timing
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.study.prices import Price
-from moe_lightning.study.turns import Timing
 from tests.forecast.laws import DENSE, MOE
 
 TINY = ["--config=quickstart", "--widths=[8,16,24]", "--tokens=[1100,2200,4400]", "--trainer.max_steps=16"]

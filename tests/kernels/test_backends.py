@@ -5,12 +5,13 @@ import warnings
 import pytest
 import torch
 
+from moe_lightning.config.optim import OptimConfig
 from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.kernels import backends
 from moe_lightning.kernels.feedforward import FeedForwardWeights
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.transformer import CausalLM
-from moe_lightning.training.optim import OptimConfig, build_optimizer
+from moe_lightning.training.optim.building import build_optimizer
 
 H100, A100, T4 = (9, 0), (8, 0), (7, 5)
 

@@ -20,7 +20,7 @@ from moe_lightning.model.feedforward import FeedForward
 from moe_lightning.model.norms import RMSNorm
 from moe_lightning.model.rotary import rotation_at
 from moe_lightning.model.transformer import CausalLM
-from moe_lightning.training.muon import MuonWithAdamW
+from moe_lightning.training.optim.muon import MuonWithAdamW
 from tests.kernels.test_experts import assert_near, gradients, problem, results, run_experts
 
 SETS = {"avx2": ["avx2"], "avx512": ["avx2", "avx512"]}.get(library.INSTRUCTIONS, [])

@@ -15,13 +15,14 @@ from torch.func import functional_call, grad, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from moe_lightning import Architecture, CausalLM, MoEConfig, UserError, generate
+from moe_lightning.config.optim import OptimConfig
 from moe_lightning.errors import SetupWarning
 from moe_lightning.kernels import fast_path, paths
 from moe_lightning.kernels.native import library
 from moe_lightning.model import attention, feedforward
 from moe_lightning.model.attention import Attention
 from moe_lightning.model.norms import RMSNorm
-from moe_lightning.training.optim import OptimConfig, build_optimizer
+from moe_lightning.training.optim.building import build_optimizer
 from tests.kernels.test_experts import assert_near
 
 IDS = torch.randint(23, (2, 20), generator=torch.Generator().manual_seed(0))

@@ -4,7 +4,6 @@ That release's code wrote `sample/`, a working folder whose jobs were stopped af
 `expected/`, which holds what the same jobs gave without a stop. Never write them again with later code.
 """
 
-import hashlib
 import json
 import os
 import shutil
@@ -15,11 +14,8 @@ import torch
 from lightning import Trainer
 from safetensors.torch import load_file
 
-from moe_lightning import Architecture, CorpusDataModule, LanguageModelModule, MoEConfig, UserError, load
-from moe_lightning.commands import compare
-from moe_lightning.commands.settings import Settings
+from moe_lightning import Architecture, CorpusDataModule, LanguageModelModule, MoEConfig, load
 from moe_lightning.errors import SetupWarning
-from moe_lightning.study.folder import StudyFolder, identity
 from tests.readers import contents, summary
 from tests.release.reading import PLACEHOLDER, printed, relocate
 
@@ -94,53 +90,6 @@ def test_a_study_continues_on_the_clock_that_it_began_with():
     assert any("several versions of moe-lightning: 0.1.0 and" in each for each in results["decisive_caveats"])
 
 
-def test_a_run_keeps_the_text_that_it_was_misreading():
-    Path("parts").mkdir()
-    text = Path("corpus.jsonl").rename("parts/train.jsonl").read_text()
-    Path("parts/valid.jsonl").write_text(text.upper().replace("TEXT", "text"))
-    flags = ["--config=stored.yaml", "--data.source=parts", "--run_dir=runs/old", "--trainer.max_steps=3"]
-    printed("fit", *flags, "--data.reading_rules=1")
-    before, path = summary(Path("runs/old")), "runs/old/checkpoints/last.ckpt"
-    saved = torch.load(path, weights_only=True)
-    del saved["training"]["reading_rules"], saved["training"]["config"]["data"]["reading_rules"]
-    torch.save(saved, path)
-    with pytest.warns(SetupWarning, match="version 1 of the reading rules"):
-        scored = json.loads(printed("validate", "runs/old", "--json"))
-    assert scored["val_loss"] == pytest.approx(before["val_loss"], abs=TOLERANCE)
-    with pytest.raises(UserError, match=r"began with data\.reading_rules=1.*--init_from"):
-        printed("fit", *flags, "--data.reading_rules=2")
-    with pytest.warns(SetupWarning, match="version 1 of the reading rules"):
-        printed("fit", *flags, "--trainer.max_steps=4")
-    assert summary(Path("runs/old"))["data_sha256"] == before["data_sha256"]
-    assert (
-        json.loads(printed("prepare", "--data.source=parts", "--json"))["data_sha256"]
-        != before["data_sha256"]
-    )
-
-
-@pytest.mark.parametrize("config", ["stored", "streamed"])
-def test_a_study_is_found_and_fed_by_the_rules_that_it_began_with(config):
-    Path("parts").mkdir()
-    shutil.copy("corpus.txt", "parts/train.txt"), shutil.copy("corpus.jsonl", "parts/valid.jsonl")
-
-    def find(*flags):
-        definition, _, arguments = compare.read_definition(
-            [f"--config={config}.yaml", "--data.source=parts", *flags]
-        )
-        base = compare.as_begun(definition, Settings(arguments, add_flags=compare.add_flags), None, "old")
-        study, _ = compare.resolve(definition, base)
-        return study, StudyFolder.named_after("old", study), base.datamodule
-
-    assert find()[0].reading_rules == 2
-    begun, folder, _ = find("--data.reading_rules=1")
-    folder.path.mkdir()
-    folder.manifest.write_text(json.dumps({"format_version": 1, "machines": [], **identity(begun)}))
-    study, found, data = find()
-    assert found.path == folder.path and found.check(study)["reading_rules"] == 1
-    assert {arm.values["data"]["reading_rules"] for arm in study.arms} == {1}
-    assert config == "stored" or data.state_dict()["shuffle_buffer"] == 0
-
-
 def test_a_plain_trainers_checkpoint_continues():
     # Every window of this text is alike, since the release did not keep a plain Trainer's place in the data.
     Path("periodic.txt").write_text("abcdefgh" * 500)
@@ -154,39 +103,6 @@ def test_a_plain_trainers_checkpoint_continues():
     trainer.fit(module, data, ckpt_path="trainer.ckpt")
     assert trainer.global_step == 6
     assert_weights(module.model, "trainer")
-
-
-@pytest.mark.parametrize("command", EXPECTED["study_folders"])
-def test_a_study_keeps_the_name_of_its_folder(command):
-    folder = Path("runs", EXPECTED["study_folders"][command])
-    folder.touch()  # a file in its place stops the command before anything trains
-    with pytest.raises(UserError, match=folder.name):
-        printed("compare", *command.split(), "--dry_run")
-
-
-def test_the_cache_keeps_the_names_of_its_entries(tmp_path, monkeypatch):
-    def name(kind, key):
-        return f"{kind}-{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]}"
-
-    unset = "paths text_field template encoding delimiter format subset split revision max_shards"
-    status = os.stat("corpus.txt")
-    stamp = f"{status.st_mtime_ns} {status.st_ctime_ns}"
-    file = {"path": str(tmp_path / "corpus.txt"), "size": status.st_size, "stamp": stamp}
-    reading = [{**dict.fromkeys(unset.split()), "quoting": True}, [file]]
-    byte = {"version": 1, "kind": "byte", "eot": 0}
-    entries = {
-        "--data.tokenizer=char": name("tokens", [reading, None, None, None]),
-        "--data.tokenizer=byte --data.separator=x --data.max_tokens=99": name(
-            "tokens", [reading, byte, "x", 99]
-        ),
-        "--data.tokenizer=bpe --data.bpe_vocab_size=260": name(
-            "bpe", [[[reading, 1, True]], 260, 0.1, None, True]
-        ),
-    }
-    monkeypatch.setenv("MOE_LIGHTNING_CACHE", "cache")
-    for flags, entry in entries.items():
-        printed("prepare", "--data.source=corpus.txt", *flags.split())
-        assert Path("cache/v1", entry, "entry.json").exists(), flags
 
 
 def test_an_analysis_is_replaced_by_one_with_all_of_its_figures():

@@ -6,13 +6,13 @@ import pytest
 from moe_lightning.commands import compare as verb
 from moe_lightning.commands.settings import Settings
 from moe_lightning.errors import UserError
+from moe_lightning.launch.processes import Slot, make_slots
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.model.architecture import Architecture, MoEConfig
 from moe_lightning.shipped import SHIPPED_STUDIES
 from moe_lightning.study.arms import total_twin
 from moe_lightning.study.definition import Protocol
 from moe_lightning.study.folder import StudyFolder
-from moe_lightning.study.processes import Slot, make_slots
 
 
 def resolved(*argv):

@@ -7,10 +7,10 @@ from scipy import stats
 
 from moe_lightning.commands.launching import ENTRY
 from moe_lightning.errors import UserError
-from moe_lightning.study.prices import median_interval, price, read_prices
-from moe_lightning.study.processes import Slot
-from moe_lightning.study.runner import LocalLauncher, price_steps
-from moe_lightning.study.turns import Timing
+from moe_lightning.launch.prices import median_interval, price, read_prices
+from moe_lightning.launch.processes import Slot
+from moe_lightning.launch.runner import LocalLauncher, price_steps
+from moe_lightning.launch.turns import Timing
 from tests.readers import contents
 from tests.study.test_definition import resolved
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from moe_lightning.errors import UserError
-from moe_lightning.study import provenance
+from moe_lightning.launch import provenance
+from moe_lightning.launch.processes import Slot
+from moe_lightning.launch.runner import LocalLauncher
 from moe_lightning.study.caveats import Decisive, origin_caveats
 from moe_lightning.study.folder import StudyFolder
-from moe_lightning.study.processes import Slot
-from moe_lightning.study.runner import LocalLauncher
 from tests.study.test_definition import resolved
 
 ROUTER = """

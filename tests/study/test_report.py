@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
+from moe_lightning.launch.prices import store_prices
+from moe_lightning.launch.provenance import describe_machine
+from moe_lightning.launch.runner import unfinished
 from moe_lightning.model.architecture import Architecture, MoEConfig
 from moe_lightning.study import plots, render, results, sections
 from moe_lightning.study.arms import Arm, Study
 from moe_lightning.study.caveats import clock_caveats, origin_caveats
 from moe_lightning.study.definition import ArmDefinition, Protocol
-from moe_lightning.study.prices import store_prices
-from moe_lightning.study.provenance import describe_machine
-from moe_lightning.study.runner import unfinished
 from moe_lightning.study.schedule import Schedule, WholeRunSchedule
 from moe_lightning.study.table import as_text, from_text
 

@@ -15,8 +15,8 @@ from tensorboard.util.tensor_util import make_ndarray
 from torch.utils.tensorboard import SummaryWriter
 
 from moe_lightning.cli import run
-from moe_lightning.training import pictures
-from moe_lightning.training.logs import verbatim, write_usage_histogram
+from moe_lightning.training.monitor import pictures
+from moe_lightning.training.monitor.logs import verbatim, write_usage_histogram
 
 LOGGED, VALIDATED, EXPERTS, LAYERS = [1, 2, 4, 6], [3, 6], 40, (1, 3)
 

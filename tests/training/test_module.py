@@ -7,9 +7,10 @@ from lightning.pytorch import Trainer
 
 from moe_lightning import Architecture, CausalLM, CorpusDataModule, LanguageModelModule
 from moe_lightning.balancers import SwitchLoss
+from moe_lightning.config.optim import OptimConfig
 from moe_lightning.errors import SetupWarning
-from moe_lightning.training.metrics import LanguageLoss
-from moe_lightning.training.optim import OptimConfig, build_optimizer
+from moe_lightning.training.monitor.metrics import LanguageLoss
+from moe_lightning.training.optim.building import build_optimizer
 from tests.callbacks import use
 from tests.readers import curve, summary, weights
 

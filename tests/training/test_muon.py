@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_lightning.kernels import muon
-from moe_lightning.training.muon import MuonWithAdamW, orthogonalize
+from moe_lightning.training.optim.muon import MuonWithAdamW, orthogonalize
 
 SHAPES = [(16, 16), (20, 16), (64, 16), (16, 48), (3, 64, 16), (3, 16, 32), (2, 8, 8), (4, 8, 40)]
 

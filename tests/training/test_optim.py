@@ -7,8 +7,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from moe_lightning import Architecture, CausalLM, MoEConfig
-from moe_lightning.training import compat
-from moe_lightning.training.optim import OptimConfig, build_optimizer
+from moe_lightning.config.optim import OptimConfig
+from moe_lightning.training.lightning import compat
+from moe_lightning.training.optim.building import build_optimizer
 
 
 def rules(model, **settings):

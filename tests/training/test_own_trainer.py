@@ -27,8 +27,8 @@ from moe_lightning import (
 )
 from moe_lightning.balancers import SignBias
 from moe_lightning.cli import run
+from moe_lightning.config.optim import OptimConfig
 from moe_lightning.errors import SetupWarning
-from moe_lightning.training.optim import OptimConfig
 from tests import own
 from tests.processes import call
 from tests.readers import curve, weights

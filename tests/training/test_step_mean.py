@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from lightning.pytorch import Trainer
 
 from moe_lightning import Architecture, LanguageModelModule
-from moe_lightning.training.optim import OptimConfig
+from moe_lightning.config.optim import OptimConfig
 
 ARCH = Architecture(vocab_size=20, d_model=8, n_layers=1, n_heads=1, context_length=8, d_ff=8)
 pytestmark = pytest.mark.filterwarnings("ignore")

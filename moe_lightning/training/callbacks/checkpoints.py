@@ -13,14 +13,14 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 
 from moe_lightning import signals
-from moe_lightning.errors import SetupWarning, UserError
-from moe_lightning.model.architecture import require
+from moe_lightning.errors import SetupWarning, UserError, require
 from moe_lightning.parallel.collectives import gather_from_processes, signal_to_any_process
 from moe_lightning.runs.checkpoint import Checkpoint as SavedCheckpoint
 from moe_lightning.runs.checkpoint import in_run_layout
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.shards import local
-from moe_lightning.training import checkpoint_files, compat
+from moe_lightning.training import checkpoint_files
+from moe_lightning.training.lightning import compat
 from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.resuming import OUT_OF_TIME
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from moe_lightning.model.architecture import require
-from moe_lightning.training import logs
+from moe_lightning.errors import require
+from moe_lightning.training.lightning.strategies import Sharded
 from moe_lightning.training.module import LanguageModelModule
-from moe_lightning.training.pictures import usage_heat_map
+from moe_lightning.training.monitor import logs
+from moe_lightning.training.monitor.pictures import usage_heat_map
 from moe_lightning.training.sampling import PROMPT_TOKENS, sample_text
-from moe_lightning.training.strategies import Sharded
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from moe_lightning.model.routers import Router
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.parallel.collectives import sum_over_processes
 from moe_lightning.shards import is_sharded, local
-from moe_lightning.training import logs
 from moe_lightning.training.module import LanguageModelModule
+from moe_lightning.training.monitor import logs
 
 PATIENCE = 20  # steps
 

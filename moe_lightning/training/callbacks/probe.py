@@ -19,11 +19,11 @@ from moe_lightning.analysis.statistics import agreement, co_activation, typical_
 from moe_lightning.analysis.windows import Windows, padded
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.training import logs, pictures
 from moe_lightning.training.callbacks.dashboard import MonitorConfig
 from moe_lightning.training.hooks import check_batch
+from moe_lightning.training.lightning.strategies import Sharded
 from moe_lightning.training.module import LanguageModelModule
-from moe_lightning.training.strategies import Sharded
+from moe_lightning.training.monitor import logs, pictures
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

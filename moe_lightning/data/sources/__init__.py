@@ -1,0 +1,1 @@
+"""From a source's name to its files, local or remote."""

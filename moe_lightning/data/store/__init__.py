@@ -1,0 +1,1 @@
+"""A corpus that is tokenised once and kept in the cache."""

@@ -1,0 +1,1 @@
+"""A corpus that is tokenised while it is trained on."""

@@ -1,0 +1,1 @@
+"""Trains and times planned runs, in local processes or on SLURM."""

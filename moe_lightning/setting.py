@@ -1,0 +1,33 @@
+"""What a setting decides. This is declared beside the setting, and everything that compares runs reads it."""
+
+import dataclasses
+from enum import Enum
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Effect(Enum):
+    MODEL = "model"
+    """It decides the function that the model computes. A continued run cannot change it."""
+
+    FIXED = "fixed"
+    """It decides the training from the first step on. A continued run cannot change it."""
+
+    ADJUSTABLE = "adjustable"
+    """It decides the training step by step. A continued run applies a change, and records it."""
+
+    READING = "reading"
+    """It says where the text lies or how its files are read. Where the text has a hash, that is compared."""
+
+    NONE = "none"
+    """It decides where a run trains or what it logs, and not its result."""
+
+
+def setting(default: T, effect: Effect) -> T:
+    """A dataclass field with an effect of its own. Any other field has the effect of its section."""
+    return dataclasses.field(default=default, metadata={"effect": effect})
+
+
+def effect_of(field: "dataclasses.Field[Any]", section: Effect) -> Effect:
+    return field.metadata.get("effect", section)

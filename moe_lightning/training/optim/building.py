@@ -1,0 +1,72 @@
+"""Builds the optimiser: which parameters get which rule and which rate."""
+
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from moe_lightning.config.optim import OWN_RATES, OptimConfig
+from moe_lightning.errors import require
+from moe_lightning.model.roles import parameter_roles
+from moe_lightning.model.transformer import Head
+from moe_lightning.training.optim.muon import MuonWithAdamW
+
+Rule = Literal["muon", "adamw", "adamw_without_decay"]
+
+
+def parameter_rules(model: nn.Module, config: OptimConfig) -> dict[nn.Parameter, Rule]:
+    rules: dict[nn.Parameter, Rule] = {}
+    for parameter, role in parameter_roles(model).items():
+        if config.name == "muon" and role == "hidden_matrix":
+            rules[parameter] = "muon"
+        elif config.decay_all or role in ("hidden_matrix", "other_weight"):
+            rules[parameter] = "adamw"
+        else:
+            rules[parameter] = "adamw_without_decay"
+    return rules
+
+
+def own_rates(model: nn.Module, config: OptimConfig) -> dict[nn.Parameter, str]:
+    """The parameters that do not run at `lr`, each with the setting that it follows instead."""
+    names = {parameter: f"{role}_lr" for parameter, role in parameter_roles(model).items()}
+    for head in (module for module in model.modules() if isinstance(module, Head)):
+        require(
+            config.head_lr is None or head.weight is not None,
+            "model.optim.head_lr has no matrix to act on, since tie_embeddings is on. Set embedding_lr",
+        )
+        names |= dict.fromkeys(head.parameters(), "head_lr")
+    return {p: name for p, name in names.items() if name in OWN_RATES and getattr(config, name) is not None}
+
+
+def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimizer:
+    """One optimiser for all parameters. Each group keeps its peak rate as `peak_lr`."""
+    backend = getattr(model, "backend", "auto")
+    return optimizer_for(parameter_rules(model, config), config, backend, own_rates(model, config))
+
+
+def optimizer_for(
+    rules: dict[nn.Parameter, Rule],
+    config: OptimConfig,
+    backend: str = "auto",
+    rates: dict[nn.Parameter, str] | None = None,
+) -> torch.optim.Optimizer:
+    settings: dict[Rule, dict[str, float]] = {
+        "adamw": {"lr": config.lr, "weight_decay": config.weight_decay},
+        "adamw_without_decay": {"lr": config.lr, "weight_decay": 0.0},
+        "muon": {"lr": config.muon_lr, "weight_decay": config.muon_weight_decay, "muon": True},
+    }
+    groups: list[dict[str, Any]] = []
+    for rule, values in settings.items():
+        # torch updates a group in one call, which cannot span the two meshes of expert parallelism.
+        alike: dict[tuple[str | None, object], list[nn.Parameter]] = {}
+        for parameter in (parameter for parameter in rules if rules[parameter] == rule):
+            key = (rates or {}).get(parameter), getattr(parameter, "device_mesh", None)
+            alike.setdefault(key, []).append(parameter)
+        for (rate, _), held in alike.items():
+            group = values | ({"lr": getattr(config, rate), "setting": rate} if rate else {})
+            groups.append({"params": held, **group, "peak_lr": group["lr"]})
+    if config.name == "muon":
+        muon = MuonWithAdamW(groups, betas=config.betas, eps=config.eps, momentum=config.muon_momentum)
+        muon.backend = backend
+        return muon
+    return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
