@@ -8,8 +8,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,23 +49,11 @@ def make_slots(gpus: Sequence[str], gpus_per_run: int, parallel: int) -> list[Sl
     return (slots or [Slot(None, threads)]) * parallel
 
 
-def stop_with_parent() -> None:
-    """However the study's process ends, this run writes its checkpoint and ends too."""
-
-    def watch() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
-        signal.raise_signal(signal.SIGTERM)
-        time.sleep(GRACE_SECONDS)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def run_in_process(entry: str, config: Path, folder: Path, slot: Slot, environment: dict[str, str]) -> None:
     gc.freeze()  # a collection would copy every page that it shares with the fork server
-    stop_with_parent()
+    parent = multiprocessing.parent_process()
+    assert parent is not None and parent.pid is not None
+    signals.exit_with_parent(parent.pid, GRACE_SECONDS)
     os.environ.clear()  # the fork server still has the environment of this process's first study
     os.environ.update(environment)
     os.environ.pop("SLURM_NTASKS", None)  # or Lightning would leave it to srun to start a run's processes
