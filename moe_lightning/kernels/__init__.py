@@ -1,1 +1,4 @@
-"""Faster ways to compute what `model/` states. `fast_path.py` says when one may run, and `paths.py` which."""
+"""Faster ways to compute what `model/` states.
+
+`fast_path.py` says when a kernel may run, `paths.py` which one, and `usage.py` which ones did.
+"""

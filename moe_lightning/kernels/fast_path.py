@@ -1,11 +1,10 @@
 """Lets a kernel run in a method's place, but only while it computes what that method says."""
 
 import functools
-import inspect
 import warnings
-import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import nn
@@ -13,25 +12,67 @@ from torch import nn
 from moe_lightning.errors import SetupWarning
 from moe_lightning.kernels.autograd import is_transformed
 from moe_lightning.kernels.backends import check_backend
+from moe_lightning.kernels.fingerprint import fingerprint
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Function = Callable[..., Any]
+Method = TypeVar("Method", bound=Function)
 
-# The `fingerprint` of the source that each kernel was written for. After an edit the method runs as it is
-# written. Once the kernel computes the same again, enter the new value: the warning gives it.
+# The `fingerprint` of the code that each kernel was written for. After an edit of that code, the method runs
+# as it is written. Once the kernel computes the same again, enter the new value, which the warning gives.
 WRITTEN_FOR = {
-    "Attention.attend": "54b95518",
-    "Attention.forward": "adcb07fb",
-    "CausalLM.cross_entropy": "96023a84",
-    "Experts.forward": "911b435a",
-    "FeedForward.forward": "2f165062",
-    "MuonWithAdamW.update_matrices": "844e3548",
-    "RMSNorm.forward": "14ea1422",
+    "Attention.attend": "f8262ab4",
+    "Attention.forward": "60cd1c42",
+    "CausalLM.cross_entropy": "6c20268b",
+    "Experts.forward": "fc03141f",
+    "FeedForward.forward": "2fb14751",
+    "MuonWithAdamW.update_matrices": "56db239e",
+    "RMSNorm.forward": "94efd7c5",
 }
-KNOWN_FORWARDS: set[Callable[..., Any]] = {nn.Linear.forward}
+# The `forward` methods that a kernel knows how to compute without calling them.
+KNOWN_FORWARDS: set[Function] = {nn.Linear.forward}
 
 
-class BackendModule(nn.Module):
-    """A module with a `backend`. Setting it sets that of all the modules inside too."""
+@dataclass
+class Usage:
+    """What the marked methods of one object have done, by names such as "Experts.forward".
+
+    Compiled code writes nothing here, because torch.compile refuses side effects inside a checkpoint.
+    """
+
+    called: set[str] = field(default_factory=set)
+    bypassed: dict[str, str] = field(default_factory=dict)  # why the method ran without its kernel
+    training_paths: dict[str, str] = field(default_factory=dict)  # what ran its latest call in training
+
+
+class HasFastPaths:
+    """The base of a module or an optimiser that has methods marked `@fast_path`."""
+
+    fast_paths: ClassVar[dict[str, "FastPath"]] = {}  # by the method's bare name, inherited ones too
+    backend: str
+    training = True  # a module sets its own, and an optimiser always trains
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.fast_paths = dict(cls.fast_paths)
+        for name, attribute in vars(cls).items():
+            if hasattr(attribute, "fast_path"):
+                cls.fast_paths[name] = attribute.fast_path
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        return Usage()
+
+    def record_bypass(self, method: str, reason: str) -> None:
+        if not torch.compiler.is_compiling():
+            self.usage.bypassed[method] = reason
+
+    def record_path(self, method: str, path: str) -> None:
+        if self.training and not torch.compiler.is_compiling():
+            self.usage.training_paths[method] = path
+
+
+class BackendModule(HasFastPaths, nn.Module):
+    """A module with a `backend`. Setting it also sets that of every module inside."""
 
     _backend = "auto"
 
@@ -47,60 +88,103 @@ class BackendModule(nn.Module):
                 module._backend = name
 
 
-def fingerprint(functions: Sequence[Callable[..., Any]]) -> str | None:
-    try:
-        return f"{zlib.crc32(''.join(map(inspect.getsource, functions)).encode()):08x}"
-    except OSError:  # typed at a prompt, so not the source that a kernel was written for
+class FastPath:
+    """The code that one kernel stands for: a method, and what it `covers`."""
+
+    def __init__(self, method: Function, covers: Sequence[Function]) -> None:
+        self.name = method.__qualname__
+        self.method = method
+        self.fingerprint = fingerprint([method, *covers])
+        self.is_edited = self.fingerprint is None or self.fingerprint != WRITTEN_FOR.get(self.name)
+        self.namespace = method.__globals__
+        self.functions: dict[str, Function] = {}
+        self.methods: dict[str, Function] = {}
+        for covered in covers:
+            if covered.__name__ == "forward":
+                KNOWN_FORWARDS.add(covered)
+            elif covered.__name__ == covered.__qualname__:
+                self.functions[covered.__name__] = covered
+            else:
+                self.methods[covered.__name__] = covered
+
+    def bypass_reason(self, owner: object) -> str | None:
+        """Why the kernel may not run for `owner`, or None if it may."""
+        if self.is_edited:
+            return "edited"
+        for name, method in self.methods.items():
+            if name in owner.__dict__ or getattr(type(owner), name) is not method:
+                return f"{name} is {describe_replacement(owner, name, method)}"
+        for name, function in self.functions.items():
+            if self.namespace[name] is not function:
+                return f"{name} is patched"
         return None
 
 
-def is_unchanged(module: nn.Module) -> bool:
-    """Whether a kernel may read this module's weights and not call it: no hook, and a known forward."""
-    return getattr(module.forward, "__func__", None) in KNOWN_FORWARDS and not (
+def describe_replacement(owner: object, name: str, original: Function) -> str:
+    """How the method `name` of `owner` came to be another than `original`."""
+    if name not in owner.__dict__ and not torch.compiler.is_compiling():
+        defining_class = next(cls for cls in type(owner).__mro__ if name in vars(cls))
+        if original.__qualname__ != f"{defining_class.__qualname__}.{name}":
+            return f"overridden by {defining_class.__module__}.{defining_class.__qualname__}"
+    return "patched"
+
+
+def reason_to_call(module: nn.Module) -> str | None:
+    """Why a kernel must call this module, or None if it may read the module's weights instead."""
+    if getattr(module.forward, "__func__", None) not in KNOWN_FORWARDS:
+        return "has another forward"
+    if (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or nn.modules.module._has_any_global_hook()
-    )
+    ):
+        return "has a hook"
+    return None
 
 
-def fast_path(
-    kernel: Callable[..., Any], covers: Sequence[Callable[..., Any]] = ()
-) -> Callable[[Method], Method]:
-    """`kernel` gets the method's arguments, and returns its result, or NotImplemented to leave it to run.
+def fast_path(kernel: Function, covers: Sequence[Function] = ()) -> Callable[[Method], Method]:
+    """Mark a method that `kernel` may compute. It gets the same arguments, and may return NotImplemented.
 
-    `covers` is what the method calls and the kernel may not: functions, methods of the same class, and the
-    `forward` of submodules, which the kernel must ask `is_unchanged` about.
+    `covers` lists what the method calls and the kernel does not: functions, methods of the same class, and
+    the `forward` of submodules. For a submodule, the kernel must ask `reason_to_call`.
 
     The method runs as written under `backend="reference"`, under a transform that cannot see into a kernel,
     and once it or anything that it covers has been edited, overridden or patched.
     """
-    KNOWN_FORWARDS.update(f for f in covers if f.__name__ == "forward")
-    functions = [(f.__name__, f) for f in covers if f.__qualname__ == f.__name__]
-    methods = [(f.__name__, f) for f in covers if f.__name__ not in (f.__qualname__, "forward")]
 
-    def decorate(plain: Method) -> Method:
-        name, source = plain.__qualname__, fingerprint([plain, *covers])
-        edited = source is None or source != WRITTEN_FOR.get(name)
-        namespace = plain.__globals__
+    def decorate(method: Method) -> Method:
+        path = FastPath(method, covers)
 
-        def is_patched(owner: object) -> bool:
-            for key, method in methods:
-                if getattr(getattr(owner, key), "__func__", None) is not method:
-                    return True
-            return any(namespace[key] is not function for key, function in functions)
+        @functools.wraps(method)
+        def choose(self: HasFastPaths, *args: object, **kwargs: object) -> object:
+            if may_use_kernel(self, path):
+                result = kernel(self, *args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            self.record_path(path.name, "reference")
+            return method(self, *args, **kwargs)
 
-        @functools.wraps(plain)
-        def choose(self: BackendModule, *args: object, **kwargs: object) -> object:
-            if self.backend == "reference" or is_transformed() or (covers and is_patched(self)):
-                return plain(self, *args, **kwargs)
-            if edited and not torch.compiler.is_compiling():
-                message = f"{name} has been edited ({source}), so it runs as written, without its fast path"
-                warnings.warn(message, SetupWarning, stacklevel=1)
-            result = NotImplemented if edited else kernel(self, *args, **kwargs)
-            return plain(self, *args, **kwargs) if result is NotImplemented else result
-
+        vars(choose)["fast_path"] = path
         return cast(Method, choose)
 
     return decorate
+
+
+def may_use_kernel(owner: HasFastPaths, path: FastPath) -> bool:
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager:
+        owner.usage.called.add(path.name)
+    if owner.backend == "reference" or is_transformed():
+        return False
+    reason = path.bypass_reason(owner)
+    if reason is None:
+        return True
+    owner.record_bypass(path.name, reason)
+    if path.is_edited and is_eager:
+        message = (
+            f"{path.name} has been edited ({path.fingerprint}), so it runs as written, without its fast path"
+        )
+        warnings.warn(message, SetupWarning, stacklevel=1)
+    return False

@@ -1,15 +1,13 @@
 """Muon's update on a CPU, where iterating on the Gram matrix saves most of the products."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from moe_lightning.kernels.interfaces import Muon
 from moe_lightning.kernels.native import muon as native
 from moe_lightning.shards import local, local_rows, whole
-
-if TYPE_CHECKING:
-    from moe_lightning.training.optim.muon import MuonWithAdamW
 
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 # A Gram matrix squares the condition number. Over all five steps float32 would lose 4 digits, so it is
@@ -67,7 +65,7 @@ def apply_through_grams(updates: list[Update]) -> None:
                 directions[i] = torch.bmm(left, right)
 
 
-def fast_muon(optimizer: "MuonWithAdamW", group: dict[str, Any], parameters: list[Tensor]) -> None:
+def fast_muon(optimizer: Muon, group: dict[str, Any], parameters: list[Tensor]) -> None:
     beta, decay = group["momentum"], 1 - group["lr"] * group["weight_decay"]
     compiled: list[tuple[Tensor, Tensor, Tensor, float]] = []
     waiting: dict[int, list[Update]] = {}

@@ -1,15 +1,25 @@
 """Which kernel takes the place of each of the model's methods. Each function has that method's arguments."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_lightning.kernels.backends import run_experts, run_filled_slots
+from moe_lightning.kernels.backends import decide, run_experts, run_filled_slots
 from moe_lightning.kernels.cross_entropy import chunk_tokens, chunked_cross_entropy
-from moe_lightning.kernels.fast_path import is_unchanged
+from moe_lightning.kernels.fast_path import reason_to_call
 from moe_lightning.kernels.feedforward import FeedForwardWeights
+from moe_lightning.kernels.interfaces import (
+    Attention,
+    Experts,
+    FeedForward,
+    KVCache,
+    LanguageModel,
+    Recorder,
+    RMSNorm,
+    Rotation,
+)
 from moe_lightning.kernels.native import attention as native_attention
 from moe_lightning.kernels.native import experts as native_experts
 from moe_lightning.kernels.native import linear as native_linear
@@ -18,94 +28,124 @@ from moe_lightning.kernels.native.library import applies
 from moe_lightning.kernels.native.norm import native_norm
 from moe_lightning.kernels.precision import product_dtype
 
-if TYPE_CHECKING:
-    from moe_lightning.model.attention import Attention, KVCache
-    from moe_lightning.model.feedforward import Experts, FeedForward
-    from moe_lightning.model.norms import RMSNorm
-    from moe_lightning.model.rotary import Rotation
-    from moe_lightning.model.transformer import CausalLM
+
+def may_skip(module: nn.Module, name: str, owner: Recorder, method: str) -> bool:
+    """Whether the kernel of `method` may use this module's weights without calling it. Records why not."""
+    reason = reason_to_call(module)
+    if reason is not None:
+        owner.record_bypass(method, f"{name} {reason}")
+    return reason is None
 
 
-def fusable_norm(attention: "Attention") -> QKNorm | None:
-    """The norms of queries and keys, unless they have to be called."""
-    if not attention.qk_norm:
-        return QKNorm()
-    q, k = attention.q_norm, attention.k_norm
-    if is_unchanged(q) and is_unchanged(k) and type(q.eps) is float and q.eps == k.eps:
-        return QKNorm(q.weight, k.weight, q.eps)
-    return None
-
-
-def project(layer: nn.Linear, x: Tensor, rounded: bool = False) -> Tensor:
-    """`layer(x)`. Under autocast the result may be float32, unless it is `rounded`."""
-    dtype = product_dtype(x)
-    if native_linear.is_large(x) and is_unchanged(layer) and native_linear.supports(x, layer.weight, dtype):
-        y = native_linear.native_linear(x, layer.weight, layer.bias, dtype)
-        return y.to(dtype) if rounded else y
-    return layer(x)
+def has_native_product(layer: nn.Module, x: Tensor) -> bool:
+    if not (native_linear.is_large(x) and isinstance(layer, nn.Linear)):
+        return False
+    return native_linear.supports(x, layer.weight, product_dtype(x))
 
 
 def fast_attention_output(
-    attention: "Attention",
-    x: Tensor,
-    rotation: "Rotation | None",
-    visible: Tensor | None,
-    cache: "KVCache | None",
+    attention: Attention, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
 ) -> Tensor:
-    return project(attention.output, attention.attend(x, rotation, visible, cache), rounded=True)
+    attended = attention.attend(x, rotation, visible, cache)
+    layer = attention.output
+    if has_native_product(layer, attended) and may_skip(layer, "output", attention, "Attention.forward"):
+        dtype = product_dtype(attended)
+        return native_linear.native_linear(attended, layer.weight, layer.bias, dtype).to(dtype)
+    return layer(attended)
 
 
 def fast_attention(
-    attention: "Attention",
-    x: Tensor,
-    rotation: "Rotation | None",
-    visible: Tensor | None,
-    cache: "KVCache | None",
+    attention: Attention, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
 ) -> Tensor:
-    heads, d_head, scale = attention.heads, attention.d_head, attention.scale
-    if type(scale) is not float or scale <= 0 or not x.numel():
+    if type(attention.scale) is not float or attention.scale <= 0 or not x.numel():
         return NotImplemented
+    layer = attention.qkv
+    if has_native_product(layer, x) and may_skip(layer, "qkv", attention, "Attention.attend"):
+        qkv = native_linear.native_linear(x, layer.weight, layer.bias, product_dtype(x))  # stays in float32
+    else:
+        qkv = layer(x)
+
     dropout = attention.dropout if attention.training else 0.0
-    learns_positions = rotation is not None and (rotation.cos.requires_grad or rotation.sin.requires_grad)
-    must_split = visible is not None or dropout or learns_positions or torch.compiler.is_compiling()
-    norm = None if must_split else fusable_norm(attention)
-
-    qkv = project(attention.qkv, x)
-    if norm is not None and cache is None:
-        widened = qkv.float() if native_attention.widens(qkv) else qkv
-        if native_attention.supports(widened, rotation, norm, d_head):
-            return native_attention.attend(widened, heads, d_head, norm, rotation, scale).to(qkv.dtype)
-    elif norm is not None and cache is not None and native_attention.supports(qkv, rotation, norm, d_head):
-        buffers = cache.layers.get(attention.layer)
-        if buffers and native_attention.supports_step(qkv, *buffers):
-            return native_attention.attend(
-                qkv, heads, d_head, norm, rotation, scale, (*buffers, cache.length)
-            )
-
+    learns_positions = rotation is not None and (rotation[0].requires_grad or rotation[1].requires_grad)
+    if visible is None and not dropout and not learns_positions and not torch.compiler.is_compiling():
+        attended = attend_natively(attention, qkv, rotation, cache)
+        if attended is not None:
+            return attended
     q, k, v = attention.split_heads(qkv, rotation, cache)
-    time, keys = q.shape[2], k.shape[2]
+    return attend_with_torch(q, k, v, visible, dropout, attention.scale)
+
+
+def attend_natively(
+    attention: Attention, qkv: Tensor, rotation: Rotation | None, cache: KVCache | None
+) -> Tensor | None:
+    """Causal attention by our compiled kernel, or None if that cannot compute it."""
+    widens = cache is None and native_attention.prefers_float32(qkv)
+    inputs = qkv.float() if widens else qkv
+    if not applies(inputs):
+        return None
+    norm = fusable_norm(attention)
+    if norm is None or not native_attention.supports(inputs, rotation, norm, attention.d_head):
+        return None
+    cached = None
+    if cache is not None:
+        buffers = cache.layers.get(attention.layer)
+        if buffers is None or not native_attention.supports_step(qkv, *buffers):
+            return None
+        cached = (*buffers, cache.length)
+    attended = native_attention.attend(
+        inputs, attention.heads, attention.d_head, norm, rotation, attention.scale, cached
+    )
+    return attended.to(qkv.dtype) if widens else attended
+
+
+def fusable_norm(attention: Attention) -> QKNorm | None:
+    """The norms of queries and keys as the kernel takes them, or None if they have to be called."""
+    if not attention.qk_norm:
+        return QKNorm()
+    q_norm = attention.q_norm
+    k_norm = attention.k_norm
+    for name, norm in (("q_norm", q_norm), ("k_norm", k_norm)):
+        if not may_skip(norm, name, attention, "Attention.attend"):
+            return None
+    if type(q_norm.eps) is not float or q_norm.eps != k_norm.eps:
+        return None
+    return QKNorm(q_norm.weight, k_norm.weight, q_norm.eps)
+
+
+def attend_with_torch(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: float, scale: float
+) -> Tensor:
+    """[batch, heads, time, d_head] -> [batch, time, heads * d_head]"""
+    time = q.shape[2]
+    keys = k.shape[2]
     if visible is None and 1 < time < keys:  # is_causal would line the queries up with the first keys
         visible = q.new_ones(time, keys, dtype=torch.bool).tril(keys - time)
-    causal, grouped = visible is None and time > 1, heads[0] != heads[1]
-    if grouped and not q.is_cpu:  # on a GPU, enable_gqa often leaves only the kernel that stores every score
-        k, v, grouped = *(t.repeat_interleave(heads[0] // heads[1], dim=1) for t in (k, v)), False
+    is_causal = visible is None and time > 1
+    group_size = q.shape[1] // k.shape[1]
+    is_grouped = q.shape[1] != k.shape[1]
+    if (
+        is_grouped and not q.is_cpu
+    ):  # on a GPU, enable_gqa often leaves only the kernel that stores all scores
+        k = k.repeat_interleave(group_size, dim=1)
+        v = v.repeat_interleave(group_size, dim=1)
+        is_grouped = False
     attended = F.scaled_dot_product_attention(
-        q, k, v, visible, dropout, is_causal=causal, scale=scale, enable_gqa=grouped
+        q, k, v, visible, dropout, is_causal=is_causal, scale=scale, enable_gqa=is_grouped
     )
     return attended.transpose(1, 2).flatten(2)
 
 
-def fast_norm(norm: "RMSNorm", x: Tensor) -> Tensor:
-    weight, eps = norm.weight, norm.eps
-    if not (type(eps) is float and weight.shape == x.shape[-1:] and x.numel()):
+def fast_norm(norm: RMSNorm, x: Tensor) -> Tensor:
+    weight = norm.weight
+    if type(norm.eps) is not float or weight.shape != x.shape[-1:] or not x.numel():
         return NotImplemented
     if applies(x, weight):
-        return native_norm(x, weight, eps)
+        return native_norm(x, weight, norm.eps)
     exact = torch.promote_types(x.dtype, torch.float32)
-    return F.rms_norm(x.to(exact), weight.shape, weight.to(exact), eps).to(x.dtype)
+    return F.rms_norm(x.to(exact), weight.shape, weight.to(exact), norm.eps).to(x.dtype)
 
 
-def fast_feed_forward(module: "FeedForward", x: Tensor) -> Tensor:
+def fast_feed_forward(module: FeedForward, x: Tensor) -> Tensor:
     network = module.weights()
     if native_experts.supports_dense(x, network):
         return native_experts.native_feed_forward(x, network).to(product_dtype(x))
@@ -113,7 +153,7 @@ def fast_feed_forward(module: "FeedForward", x: Tensor) -> Tensor:
 
 
 def fast_experts(
-    module: "Experts",
+    module: Experts,
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
@@ -122,20 +162,23 @@ def fast_experts(
 ) -> Tensor:
     if x.is_meta:
         return NotImplemented
+    if module.training:
+        backend, _ = decide(module.backend, x.device, product_dtype(x), networks)
+        module.record_path("Experts.forward", backend)
     if empty is None:
         return run_experts(module.backend, x, experts, weights, networks)
     return run_filled_slots(module.backend, x, experts, weights, networks, empty)
 
 
 def fast_cross_entropy(
-    model: "CausalLM", hidden: Tensor, targets: Tensor, reduction: Literal["mean", "none"]
+    model: LanguageModel, hidden: Tensor, targets: Tensor, reduction: Literal["mean", "none"]
 ) -> Tensor:
     weight = model.head_weight
     if (
         targets.numel() > chunk_tokens(weight)
         and targets.shape == hidden.shape[:-1]
         and reduction in ("mean", "none")
-        and is_unchanged(model.head)
+        and may_skip(model.head, "head", model, "CausalLM.cross_entropy")
     ):
         return chunked_cross_entropy(hidden, weight, model.head.bias, targets, reduction)
     return NotImplemented

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from moe_lightning.errors import UserError
 from moe_lightning.kernels.fast_path import BackendModule, fast_path
 from moe_lightning.kernels.paths import fast_cross_entropy
+from moe_lightning.kernels.precision import product_dtype
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.attention import Attention, KVCache, visibility
 from moe_lightning.model.feedforward import FeedForward
@@ -134,6 +135,7 @@ class CausalLM(BackendModule):
         self.arch = arch
         self.checkpoint_activations = False
         self.training_step = 0
+        self.training_dtype: torch.dtype | None = None  # of the products in the latest training forward pass
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         for name, part in build_parts(arch, seed):
@@ -215,6 +217,8 @@ class CausalLM(BackendModule):
             positions = torch.arange(past, past + time, device=input_ids.device)
 
         x = times(self.token_embedding(input_ids), arch.embedding_multiplier)
+        if self.training:
+            self.training_dtype = product_dtype(x)
         rotation = None
         if arch.positions == "learned":
             x = x + self.position_embedding(positions)

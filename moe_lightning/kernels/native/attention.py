@@ -37,7 +37,7 @@ def supports(x: Tensor, rotation: Rotation | None, norm: QKNorm, d_head: int) ->
     return all(gain.shape == (d_head,) for gain in gains)
 
 
-def widens(qkv: Tensor) -> bool:
+def prefers_float32(qkv: Tensor) -> bool:
     """Whether to compute this in float32. With AMX, torch's attention in bfloat16 should be the faster."""
     return (
         qkv.dtype is torch.bfloat16

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from moe_lightning.devices.cards import is_before_ampere
-from moe_lightning.kernels.fast_path import fast_path
+from moe_lightning.kernels.fast_path import HasFastPaths, fast_path
 from moe_lightning.kernels.muon import fast_muon
 from moe_lightning.shards import local, local_rows, whole
 
@@ -30,7 +30,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
-class MuonWithAdamW(torch.optim.Optimizer):
+class MuonWithAdamW(HasFastPaths, torch.optim.Optimizer):
     """Groups with `muon=True` get Muon, each expert of a stack on its own; the others get AdamW.
 
     Every state tensor but `step` has its parameter's shape and sharding, which is what lets a checkpoint
