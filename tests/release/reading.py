@@ -1,10 +1,7 @@
-"""Reads what the installed code offers, and moves a sample of what release 0.1.0 stored to another folder."""
+"""Reads what the installed code offers, and moves a sample of what a release stored to another folder."""
 
 import contextlib
-import dataclasses
-import inspect
 import io
-import pkgutil
 import re
 
 import torch
@@ -23,34 +20,23 @@ def printed(*argv):
     return output.getvalue()
 
 
-def flags(verb):
-    """Each flag in the verb's help, with the default that the help gives, if any."""
-    found = {}
-    for entry in re.findall(r"^  (-.*(?:\n {3,}.*)*)", printed(verb, "--help"), re.MULTILINE):
-        spellings = re.findall(r"(?:^|, )(--?[\w.+-]+)", re.split(r"  |\n", entry)[0])
-        default = re.search(r"[Dd]efault: (.*)[).]$", " ".join(entry.split()))
-        found |= dict.fromkeys(spellings, default and default[1])
+def flags(*argv):
+    """The flags that the command's help lists."""
+    found = set()
+    for line in re.findall(r"^  (-.*)", printed(*argv, "--help"), re.MULTILINE):
+        spellings = line.partition("  ")[0]
+        found.update(re.findall(r"(?:^|, )(--?[\w.+-]+)", spellings))
     return found
 
 
 def leaves(values, prefix=""):
     """A nested mapping by dotted keys."""
     if not isinstance(values, dict) or not values:
-        return {prefix[:-1]: values}
-    return {key: leaf for name in values for key, leaf in leaves(values[name], f"{prefix}{name}.").items()}
-
-
-def parameters(name):
-    """As a signature spells them, without types. `*name` can be passed by keyword only."""
-
-    def spell(each):
-        name = {each.KEYWORD_ONLY: "*", each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
-        name += each.name
-        if dataclasses.is_dataclass(each.default) and each.default == type(each.default)():
-            return f"{name}={type(each.default).__name__}()"  # its fields are pinned under its own name
-        return name if each.default is each.empty else f"{name}={each.default!r}"
-
-    return [spell(each) for each in inspect.signature(pkgutil.resolve_name(name)).parameters.values()]
+        return {prefix.removesuffix("."): values}
+    found = {}
+    for name, value in values.items():
+        found |= leaves(value, f"{prefix}{name}.")
+    return found
 
 
 def relocate(folder, old, new):

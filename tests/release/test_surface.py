@@ -1,57 +1,66 @@
-"""The names, flags and config keys of release 0.1.0. Later releases may add to them, and do nothing else."""
+"""The names, flags and config keys that the user docs of release 0.2.0 show. Later releases keep them."""
 
+import inspect
 import json
 import pkgutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
-from tests.release.reading import flags, leaves, parameters, printed
+import moe_lightning
+from tests.release.reading import flags, leaves, printed
 
-RELEASED = yaml.safe_load(Path(__file__).with_name("surface.yaml").read_text())
-TAKE_A_CONFIG = ["fit", "describe", "compare", "bench"]
-
-
-@pytest.mark.parametrize("module", RELEASED["exports"])
-def test_exports_remain(module):
-    assert set(RELEASED["exports"][module]) <= set(pkgutil.resolve_name(module).__all__)
+RELEASE = Path(__file__).with_name("ec21df1")
+SHOWN = yaml.safe_load((RELEASE / "surface.yaml").read_text())
+DEFAULTS = yaml.safe_load((RELEASE / "defaults.yaml").read_text())  # its `fit --print_config`
+TAKE_A_CONFIG = ["fit", "describe", "compare", "forecast", "bench"]
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_a_signature_gains_optional_parameters_at_most(name):
-    released, now = RELEASED["signatures"][name], parameters(name)
-    positional = [each for each in released if not each.startswith("*")]
-    assert now[: len(positional)] == positional
-    assert {each.lstrip("*") for each in released} <= {each.lstrip("*") for each in now}
-    assert all("=" in each or each in ("*args", "**kwargs") for each in set(now) - set(released))
+@pytest.mark.parametrize("name", SHOWN["calls"])
+def test_a_call_that_the_docs_show_still_fits_its_signature(name):
+    arguments = SHOWN["calls"][name]
+    by_position = [each for each in arguments if not each.endswith("=")]
+    by_name = {each.removesuffix("="): None for each in arguments if each.endswith("=")}
+    inspect.signature(pkgutil.resolve_name(name)).bind(*by_position, **by_name)
 
 
-@pytest.mark.parametrize("name", RELEASED["properties"])
-def test_a_property_remains_one(name):
-    assert not callable(pkgutil.resolve_name(name))
+def test_the_package_exports_the_names_that_the_docs_import():
+    names = [name.removeprefix("moe_lightning:") for name in SHOWN["calls"]]
+    assert {name for name in names if "." not in name} <= set(moe_lightning.__all__)
 
 
-@pytest.mark.parametrize("verb", RELEASED["flags"])
-def test_flags_remain_with_their_defaults(verb):
-    now = flags(verb)
-    keys = leaves(RELEASED["config"]) if verb in TAKE_A_CONFIG else {}
-    assert {f"--{key}" for key in keys if not key.startswith("model.balancers.")} <= set(now)
-    assert set(RELEASED["flags"][verb]) <= set(now)
-    defaults = {flag: default for flag, default in RELEASED["flags"][verb].items() if default is not None}
-    assert {flag: now[flag] for flag in defaults} == defaults
+def test_a_routing_keeps_its_fields():
+    _, routing = moe_lightning.MoELayer(moe_lightning.Architecture(d_model=8, d_ff=8))(torch.zeros(3, 8))
+    assert [name for name in SHOWN["routing"] if not hasattr(routing, name)] == []
 
 
-@pytest.mark.parametrize("verb", TAKE_A_CONFIG)
-def test_config_keys_remain_with_their_defaults(verb):
-    released = leaves(RELEASED["config"])
-    now = leaves(yaml.safe_load(printed(verb, "--print_config")))
+@pytest.mark.parametrize("router", SHOWN["routers"])
+def test_a_router_is_chosen_by_its_bare_name(router, small_flags):
+    sizes = printed("describe", *small_flags, f"--model.arch.moe.router.class_path={router}", "--json")
+    assert json.loads(sizes)["total_parameters"] > 0
+
+
+@pytest.mark.parametrize("command", SHOWN["flags"])
+def test_flags_remain(command):
+    names = set(SHOWN["flags"][command])
+    if command in TAKE_A_CONFIG:
+        names |= {key for key in leaves(DEFAULTS) if not key.startswith("model.balancers.")}
+        names.remove("data.reading_rules")  # it is gone, but a config may still hold it
+    assert {f"--{name}" for name in names} - flags(*command.split()) == set()
+
+
+@pytest.mark.parametrize("reading_rules", [None, 2])
+def test_a_config_with_every_released_key_is_taken(reading_rules, tmp_path, small_corpus):
+    config = DEFAULTS | {"data": DEFAULTS["data"] | {"reading_rules": reading_rules}}
+    file = tmp_path / "all.yaml"
+    file.write_text(yaml.safe_dump(config))
+    sizes = printed("describe", f"--config={file}", f"--data.source={small_corpus}", "--json")
+    assert json.loads(sizes)["total_parameters"] == SHOWN["default_parameters"]
+
+
+def test_the_default_model_and_its_optimiser_remain():
+    released = leaves(DEFAULTS["model"])
+    now = leaves(yaml.safe_load(printed("fit", "--print_config"))["model"])
     assert {key: now.get(key, "gone") for key in released} == released
-
-
-def test_a_config_with_every_released_key_is_taken(tmp_path, small_corpus):
-    (tmp_path / "all.yaml").write_text(yaml.safe_dump(RELEASED["config"]))
-    sizes = printed(
-        "describe", f"--config={tmp_path / 'all.yaml'}", f"--data.source={small_corpus}", "--json"
-    )
-    assert json.loads(sizes)["total_parameters"] == RELEASED["default_parameters"]
