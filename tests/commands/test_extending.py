@@ -1,4 +1,4 @@
-"""Runs the very examples of docs/extending.md."""
+"""Runs the very examples of the guide's chapter on ideas of one's own, and of the reference for it."""
 
 import re
 import shlex
@@ -12,7 +12,8 @@ from moe_lightning import UserError, load
 from moe_lightning.cli import run
 from tests.readers import curve, summary
 
-PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "guide/5-your-own-idea.md").read_text() + (DOCS / "reference/extending.md").read_text()
 
 
 @pytest.fixture(autouse=True)

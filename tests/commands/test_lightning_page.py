@@ -1,4 +1,4 @@
-"""Runs the very examples of docs/lightning.md."""
+"""Runs the very examples of docs/reference/lightning.md."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from moe_lightning.runs.checkpoint import Checkpoint
 from tests.conftest import TEXT
 from tests.readers import summary
 
-PAGE = (Path(__file__).parents[2] / "docs/lightning.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/lightning.md").read_text()
 *SCRIPTS, OWN_FILE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
