@@ -127,7 +127,8 @@ def verb_section(words: list[str], settings: set[Argument], listed: dict[Argumen
     for group, arguments in read_groups(text).items():
         if group not in ("options", "positional arguments") and arguments[0] in listed:
             verb = listed[arguments[0]]
-            parts.append(f"It takes `{arguments[0].name}` and its group as [`{verb}`](#{verb}) does.")
+            names = ", ".join(f"`{argument.name}`" for argument in arguments)
+            parts.append(f"As for [`{verb}`](#{verb}): {names}.")
             continue
         shared += [argument for argument in arguments if argument in settings]
         new = [argument for argument in arguments if argument not in settings]
