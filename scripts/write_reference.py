@@ -117,7 +117,7 @@ def settings_page(groups: dict[str, list[Argument]]) -> str:
 
 
 def verb_section(words: list[str], settings: set[Argument], listed: dict[Argument, str]) -> list[str]:
-    """Lists the verb's own arguments. `listed` has, for each flag of a shared group, the verb that lists it."""
+    """Lists the verb's own arguments. `listed` says which verb's section already has an argument."""
     title = " ".join(words)
     text = help_text(words)
     description = text.split("\n\n")[1]
