@@ -76,7 +76,8 @@ def deferred(seconds: float = math.inf) -> Iterator[None]:
 def ending_on_signal() -> Iterator[None]:
     """Wrap a whole command, so that after a stop signal it ends soon and with that signal's exit status.
 
-    That holds whatever the command raises on its way out.
+    That holds whatever the command raises on its way out, unless it exits with the status of an error. If a
+    checkpoint could not be written, for example, the signal's status would tell a scheduler that it was.
     """
     first_process = _first_process()
     if first_process is not None:
@@ -101,12 +102,19 @@ def ending_on_signal() -> Iterator[None]:
         undo.pop_all()
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
+        if _is_error_exit(error) and first_process is None:
+            raise
         if stop.step is None:
             sys.exit(_report_interruption(stop.number))
         # All processes know of the checkpoint, and the first one has reported it.
-        sys.exit(stop.code if _first_process() is None else 0)
+        sys.exit(stop.code if first_process is None else 0)
     finally:
         undo.close()
+
+
+def _is_error_exit(error: BaseException) -> bool:
+    """Whether this is a call of `sys.exit` with a status that stands neither for success nor for a signal."""
+    return isinstance(error, SystemExit) and isinstance(error.code, int) and 0 < error.code < 128
 
 
 def exit_with_parent(parent_pid: int, grace_seconds: float = 0) -> None:

@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from multiprocessing import connection
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -21,7 +22,8 @@ from tests.processes import PATIENCE, Job
 from tests.readers import curve, summary, weights
 
 pytestmark = pytest.mark.stops
-SEED, STEPS = int(os.environ.get("SEED", 0)), 24
+SEED = int(os.environ.get("SEED", 0))
+STEPS = 24
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL, signal.SIGKILL]
 STATEFUL = [
     f"--trainer.max_steps={STEPS}",
@@ -38,12 +40,29 @@ STATEFUL = [
 ]
 STORED = ["--data.tokenizer=bpe", "--data.bpe_vocab_size=260"]
 STREAMED = ["--data.stream=true", "--data.tokenizer=byte", "--data.shuffle_buffer=2000"]
-SETUPS = {  # stops, processes, whether Lightning starts the second, flags
-    "one process, stored": (22, 1, False, STORED),
-    "one process, streamed": (22, 1, False, [*STREAMED, "--data.num_workers=2"]),
-    "two processes, stored": (22, 2, False, [*STORED, "--trainer.strategy=fsdp2"]),
-    "two processes, streamed": (22, 2, False, [*STREAMED, "--trainer.strategy=expert_parallel"]),
-    "two processes by Lightning, stored": (12, 2, True, [*STORED, "--trainer.strategy=ddp"]),
+
+
+class Setup(NamedTuple):
+    flags: list[str]
+    processes: int = 1
+    by_lightning: bool = False  # whether Lightning starts the second process
+    stops: int = 22
+
+
+class Stop(NamedTuple):
+    number: signal.Signals
+    target: str  # "all", "first" or "last" of the processes
+    step: int | None  # None during the start-up
+
+
+SETUPS = {
+    "one process, stored": Setup(STORED),
+    "one process, streamed": Setup([*STREAMED, "--data.num_workers=2"]),
+    "two processes, stored": Setup([*STORED, "--trainer.strategy=fsdp2"], processes=2),
+    "two processes, streamed": Setup([*STREAMED, "--trainer.strategy=expert_parallel"], processes=2),
+    "two processes by Lightning, stored": Setup(
+        [*STORED, "--trainer.strategy=ddp"], processes=2, by_lightning=True, stops=12
+    ),
 }
 
 
@@ -56,45 +75,51 @@ def is_alive(job):
 
 
 def has_begun_main(pid):
-    """Before that, Python's own handlers apply."""
+    """Whether the process has a handler for SIGUSR1. Until it has, Python's own handlers apply."""
     caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
-    return int(caught, 16) >> (signal.SIGUSR1 - 1) & 1
+    bit = 1 << (signal.SIGUSR1 - 1)
+    return int(caught, 16) & bit != 0
 
 
-def members(job):
-    """All live processes of the job, each of whose launched ones leads a session."""
-    sessions, found = {process.pid for process in job.processes}, []
+def live_processes(job):
+    """The job's processes and their descendants. Each process that the job started leads a session."""
+    sessions = {process.pid for process in job.processes}
+    found = []
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
             state, _, _, session = path.read_text().rpartition(")")[2].split()[:4]
-            found += [int(path.parent.name)] * (int(session) in sessions and state != "Z")
+            if int(session) in sessions and state != "Z":
+                found.append(int(path.parent.name))
     return found
 
 
 def stop_at_random(job, draw, start_ups, step_seconds):
-    """Returns the signal, and where and when it was sent. None if the run had ended by then."""
+    """Send a random signal at a random moment. Return the `Stop`, or None if the run had ended by then."""
     began = time.monotonic()
-    number, whom = draw.choice(SIGNALS), draw.choice(["all", "first", "last"])
-    steps, share = draw.choice([0, 0, 0, *range(1, 8)]), draw.random()
+    number = draw.choice(SIGNALS)
+    target = draw.choice(["all", "first", "last"])
+    steps = draw.choice([0, 0, 0, *range(1, 8)])
+    share = draw.random()
     job.wait_until(lambda: all(has_begun_main(process.pid) for process in job.processes))
     for count in range(1, steps + 1):
-        while is_alive(job) and len(begun := steps_begun(job)) < count and STEPS not in begun:
+        while is_alive(job) and len(steps_begun(job)) < count and STEPS not in steps_begun(job):
             time.sleep(0.002)
         if count == 1:
             start_ups.append(time.monotonic() - began)
-    time.sleep(share * (2 * step_seconds if steps else min(start_ups[-3:])))
+    window = 2 * step_seconds if steps else min(start_ups[-3:])
+    time.sleep(share * window)
     begun = steps_begun(job)
     if not all(process.is_alive() for process in job.processes):
         return None
     pids = [process.pid for process in job.processes]
     pids += map(int, re.findall(r"process (\d+) is here", job.output))  # those that Lightning started too
     with suppress(ProcessLookupError):
-        if whom == "all":
+        if target == "all":
             for process in job.processes:
                 os.killpg(process.pid, number)
         else:
-            os.kill(pids[0] if whom == "first" else max(pids), number)
-    return number, whom, begun[-1] if begun else None
+            os.kill(pids[0] if target == "first" else max(pids), number)
+    return Stop(number, target, begun[-1] if begun else None)
 
 
 def wait_for_the_end(job, have_met):
@@ -106,49 +131,55 @@ def wait_for_the_end(job, have_met):
             process.terminate()
     statuses = job.wait()
     deadline = time.monotonic() + 30
-    while left := members(job):
-        assert time.monotonic() < deadline, f"{left} outlived the job:\n{job.output}"
+    while live_processes(job):
+        assert time.monotonic() < deadline, f"{live_processes(job)} outlived the job:\n{job.output}"
         time.sleep(0.1)
     return statuses
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-def test_random_stops_change_nothing(setup, small_flags, tmp_path):
-    wanted, processes, by_lightning, flags = SETUPS[setup]
-    draw, stops, runs = random.Random(f"{SEED} {setup}"), 0, 0
+@pytest.mark.parametrize("name", SETUPS)
+def test_random_stops_change_nothing(name, small_flags, tmp_path):
+    setup = SETUPS[name]
+    draw = random.Random(f"{SEED} {name}")
     source = tmp_path / "documents.jsonl"
     source.write_text("".join(f'{{"text": "document {n} holds {n * n}"}}\n' for n in range(2000)))
-    flags = [*small_flags, *STATEFUL, *flags, f"--data.source={source}"]
+    flags = [*small_flags, *STATEFUL, *setup.flags, f"--data.source={source}"]
 
-    def start(name):
-        cache = {"MOE_LIGHTNING_CACHE": str(tmp_path / f"{name}.cache")}
-        return Job(tmp_path / name, flags, processes, cache, by_lightning)
+    def start(folder):
+        cache = {"MOE_LIGHTNING_CACHE": str(tmp_path / f"{folder}.cache")}
+        return Job(tmp_path / folder, flags, setup.processes, cache, setup.by_lightning)
 
-    whole, began = start("whole"), time.monotonic()
+    whole = start("whole")
+    began = time.monotonic()
     whole.wait_until(lambda: steps_begun(whole))
-    start_ups = [time.monotonic() - began]  # the latest count, since the machine's load changes
+    start_ups = [time.monotonic() - began]  # only the latest are used, since the machine's load changes
     whole.wait_until(lambda: STEPS in steps_begun(whole))
     step_seconds = (time.monotonic() - began - start_ups[0]) / STEPS
     whole.finish()
 
-    while stops < wanted or (tmp_path / f"run-{runs}").exists():
+    stops = 0
+    runs = 0
+    while stops < setup.stops or (tmp_path / f"run-{runs}").exists():
         job = start(f"run-{runs}")
-        stop = stop_at_random(job, draw, start_ups, step_seconds) if stops < wanted else None
+        stop = stop_at_random(job, draw, start_ups, step_seconds) if stops < setup.stops else None
         sent = time.monotonic()
-        statuses = wait_for_the_end(job, have_met=stop is None or stop[2] is not None)
+        statuses = wait_for_the_end(job, have_met=stop is None or stop.step is not None)
         has_finished = (job.folder / "summary.json").exists()
         assert has_finished or 0 not in statuses, f"a false success, {statuses}:\n{job.output}"
         if stop is None:
             assert not any(statuses), job.output
-        elif not any(statuses):  # too late to count, unless it was lost
-            assert stop[2] == STEPS or "has finished" in job.output, job.output
+        elif not any(statuses):  # the signal came too late to count, or else it was lost
+            assert stop.step == STEPS or "has finished" in job.output, job.output
         else:
-            (number, whom, step), stops = stop, stops + 1
+            stops += 1
+            number, target, step = stop
             when = f"step {step}" if step else "start-up"
-            print(f"\n{number.name} to {whom} in {when}: {statuses}, {time.monotonic() - sent:.1f} s", end="")
+            seconds = time.monotonic() - sent
+            print(f"\n{number.name} to {target} in {when}: {statuses}, {seconds:.1f} s", end="")
             assert "Traceback" not in job.output, job.output
             if number != signal.SIGKILL and not has_finished:
-                assert 128 + number in statuses and f"by {number.name}" in job.output, job.output
+                assert 128 + number in statuses, job.output
+                assert f"by {number.name}" in job.output, job.output
                 assert step is None or set(statuses) == {128 + number}, job.output
         if has_finished:
             torch.testing.assert_close(weights(job.folder), weights(whole.folder), rtol=0, atol=0)
@@ -156,4 +187,4 @@ def test_random_stops_change_nothing(setup, small_flags, tmp_path):
                 assert curve(job.folder, tag) == curve(whole.folder, tag)
             assert summary(job.folder)["tokens"] == summary(whole.folder)["tokens"]
             runs += 1
-    print(f"\n{setup}: {stops} stops in {runs} runs")
+    print(f"\n{name}: {stops} stops in {runs} runs")

@@ -27,7 +27,9 @@ def flags(small_flags):
 
 def assert_stops(job, message, status=143):
     assert job.wait() == [status] * len(job.processes), job.output
-    assert message in job.output and "Traceback" not in job.output and "error" not in job.output, job.output
+    assert message in job.output
+    assert "Traceback" not in job.output
+    assert "error" not in job.output
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
@@ -37,10 +39,8 @@ def test_during_the_imports(name, tmp_path):
     )
     code = "import sys; from moe_lightning.cli import main; sys.path.insert(0, sys.argv[1]); main(['fit'])"
     ended = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, timeout=PATIENCE)
-    assert (ended.returncode, ended.stderr) == (
-        128 + signal.Signals[name],
-        f"\ninterrupted by {name}\n".encode(),
-    )
+    assert ended.returncode == 128 + signal.Signals[name]
+    assert ended.stderr == f"\ninterrupted by {name}\n".encode()
 
 
 @pytest.mark.parametrize("swallows", [False, True])
@@ -51,7 +51,8 @@ def test_while_the_settings_are_read(flags, tmp_path, swallows):
 
 
 def test_while_the_store_is_built_and_while_another_process_builds_it(flags, small_corpus, tmp_path):
-    (source := tmp_path / "long.txt").write_text(small_corpus.read_text() * 300)
+    source = tmp_path / "long.txt"
+    source.write_text(small_corpus.read_text() * 300)
     flags = [*flags, f"--data.source={source}", "--data.tokenizer=bpe", "--data.bpe_vocab_size=260"]
     cache = tmp_path / "cache"
     job = Job(tmp_path / "run", flags, environment={"MOE_LIGHTNING_CACHE": str(cache)})
@@ -69,7 +70,8 @@ def test_while_the_store_is_built_and_while_another_process_builds_it(flags, sma
 
 
 def test_a_long_tokenisation_goes_on_from_where_it_was_stopped(flags, small_corpus, tmp_path):
-    (source := tmp_path / "long.txt").write_text(small_corpus.read_text() * 200)
+    source = tmp_path / "long.txt"
+    source.write_text(small_corpus.read_text() * 200)
     flags = [*flags, f"--data.source={source}", "--data.tokenizer=bpe", "--data.bpe_vocab_size=260"]
 
     def attempt(name, batch=None):
@@ -78,8 +80,10 @@ def test_a_long_tokenisation_goes_on_from_where_it_was_stopped(flags, small_corp
         assert job.wait() == [128 + signal.SIGUSR1 if batch else 0], job.output
         return job.output.count("tokenised a batch")
 
-    whole, before = attempt("whole"), attempt("run", batch=3)
-    assert before == 2 and attempt("run") == whole - before > 0
+    whole = attempt("whole")
+    before_the_signal = attempt("run", batch=3)
+    assert before_the_signal == 2
+    assert attempt("run") == whole - before_the_signal > 0
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
@@ -108,21 +112,28 @@ def test_before_the_first_step(flags, tmp_path, hook, name, processes, rank):
 
 
 def test_in_the_first_step_in_validation_in_saving_and_at_the_end(flags, tmp_path):
-    legs = [
+    attempts = [
         ("on_train_batch_start", 1, "with a checkpoint at step 1"),
         ("on_validation_batch_start", 2, "with a checkpoint at step 2"),
         ("on_save_checkpoint", 3, "with a checkpoint at step 4"),
         ("on_validation_batch_start", 6, "after training had ended"),
     ]
     flags = [*flags, "--checkpoint.every_n_train_steps=3"]
-    for hook, step, message in legs:
+    for hook, step, message in attempts:
         assert not (tmp_path / "run/summary.json").exists()
         job = Job(tmp_path / "run", [*flags, use("Signal", name="SIGTERM", step=step, hook=hook, rank=1)], 2)
         assert_stops(job, f"Stopped by SIGTERM, {message}")
     whole = Job(tmp_path / "whole", flags, 2).finish()
     torch.testing.assert_close(weights(job.folder), weights(whole), rtol=0, atol=0)
-    ours, theirs = ([each["val_loss"] for each in summary(run)["history"]] for run in (job.folder, whole))
-    assert ours == theirs
+    losses = [each["val_loss"] for each in summary(job.folder)["history"]]
+    assert losses == [each["val_loss"] for each in summary(whole)["history"]]
+
+
+def test_a_checkpoint_that_cannot_be_written_gives_an_errors_status_and_not_the_signals(flags, tmp_path):
+    accidents = [use("FillDisk", step=1, size=60_000), use("Signal", name="SIGUSR1", step=1)]
+    job = Job(tmp_path / "run", [*flags, *accidents])
+    assert job.wait() == [1], job.output
+    assert "could not write" in job.output
 
 
 def test_a_second_ctrl_c_does_not_wait_for_a_checkpoint(flags, tmp_path):
@@ -184,21 +195,24 @@ def test_a_study_has_its_run_save_before_it_exits(flags, tmp_path, kill, number)
     assert f"checkpoint at step {Checkpoint(log.parent).step}." in log.read_text()
 
 
-ORPHANED_WORKER = """
-import multiprocessing, os, time
-from moe_lightning.data.loaders import _start_worker
+ORPHAN = """
+import multiprocessing, os, signal, sys, time
+from moe_lightning import signals
 
-def work():
+def work(parent_pid):
+    signal.signal(signal.SIGTERM, lambda *_: print("saving", flush=True))
     multiprocessing.parent_process().join()
-    _start_worker(0)
-    time.sleep(60)
+    signals.exit_with_parent(parent_pid, grace_seconds=float(sys.argv[1]))
+    for _ in range(6000):
+        time.sleep(0.01)
     print("still here", flush=True)
 
-multiprocessing.get_context("fork").Process(target=work).start()
+multiprocessing.get_context("fork").Process(target=work, args=[os.getpid()]).start()
 os._exit(7)
 """
 
 
-def test_a_loader_worker_ends_if_its_parent_died_while_it_started():
-    ended = subprocess.run([sys.executable, "-c", ORPHANED_WORKER], capture_output=True, text=True)
-    assert (ended.returncode, ended.stdout, ended.stderr) == (7, "", "")
+@pytest.mark.parametrize(("grace_seconds", "output"), [("0", ""), ("1", "saving\n")])
+def test_a_process_ends_if_its_parent_died_while_it_started(grace_seconds, output):
+    ended = subprocess.run([sys.executable, "-c", ORPHAN, grace_seconds], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (7, output, "")

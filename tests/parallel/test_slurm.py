@@ -73,9 +73,18 @@ def test_a_job_survives_an_early_warning_its_time_limit_twice_and_a_requeue(smal
     slurm("scontrol", "requeue", job.id)
     job.start_again()
     job.wait_until(lambda: job.state == "COMPLETED")
-    assert "from step 7" in job.log.read_text() and "Traceback" not in job.log.read_text()
+    assert "from step 7" in job.log.read_text()
+    assert "Traceback" not in job.log.read_text()
     whole = Job(tmp_path / "whole", flags, 2).finish()
     torch.testing.assert_close(weights(tmp_path / f"runs/moe-{job.id}"), weights(whole), rtol=0, atol=0)
+
+
+def test_a_job_that_finishes_in_spite_of_a_warning_is_not_requeued(small_flags, tmp_path):
+    warning = use("Signal", name="SIGUSR1", step=2, group=False)
+    job = Batch(tmp_path, [*small_flags, "--trainer.max_steps=2", warning, "--run_dir", "elsewhere"])
+    job.wait_until(lambda: job.state == "COMPLETED")
+    assert (tmp_path / "elsewhere/summary.json").exists()
+    assert "Restarts=0" in slurm("scontrol", "show", "job", job.id)
 
 
 def test_a_job_that_could_not_save_fails_and_is_not_requeued(small_flags, tmp_path):
@@ -83,3 +92,4 @@ def test_a_job_that_could_not_save_fails_and_is_not_requeued(small_flags, tmp_pa
     job = Batch(tmp_path, [*small_flags, *accidents])
     job.wait_until(lambda: job.state == "FAILED")
     assert "could not write" in job.log.read_text()
+    assert "Restarts=0" in slurm("scontrol", "show", "job", job.id)
