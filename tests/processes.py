@@ -1,4 +1,4 @@
-"""Real processes for tests, forked from a server that has already paid for the imports."""
+"""Real processes for tests, forked from a server that has already done the slow imports."""
 
 import importlib.util
 import multiprocessing
@@ -11,8 +11,8 @@ from pathlib import Path
 from moe_lightning.launch.processes import PRELOAD
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload([*PRELOAD, "moe_lightning.parallel.sharding"])
-PATIENCE = 180  # seconds; only a hang reaches it
+CONTEXT.set_forkserver_preload(["moe_lightning.commands.fit", "moe_lightning.parallel.sharding", *PRELOAD])
+PATIENCE = 180  # in seconds, and only a process that hangs takes that long
 
 
 def _main(argv, environment, log):
@@ -44,13 +44,15 @@ class Job:
         self.folder = Path(folder)
         argv = [verb, *flags, f"--run_dir={folder}", f"--trainer.devices={processes}"]
         shared = {**os.environ, **(environment or {}), "MASTER_PORT": str(free_port())}
-        self.logs = [Path(f"{folder}.{rank}.log") for rank in range(1 if by_lightning else processes)]
+        started_here = 1 if by_lightning else processes
+        self.logs = [Path(f"{folder}.{rank}.log") for rank in range(started_here)]
         self.processes = []
         for rank, log in enumerate(self.logs):
             log.write_text("")
-            own = {"LOCAL_RANK": str(rank)} if len(self.logs) > 1 else {}
-            self.processes.append(CONTEXT.Process(target=_main, args=(argv, shared | own, log)))
-            self.processes[-1].start()
+            own = {"LOCAL_RANK": str(rank)} if started_here > 1 else {}
+            process = CONTEXT.Process(target=_main, args=(argv, shared | own, log))
+            process.start()
+            self.processes.append(process)
 
     @property
     def output(self):
@@ -70,7 +72,8 @@ class Job:
     def wait_until(self, condition):
         deadline = time.monotonic() + PATIENCE
         while not condition():
-            assert time.monotonic() < deadline and self.processes[0].is_alive(), self.output
+            assert time.monotonic() < deadline, self.output
+            assert self.processes[0].is_alive(), self.output
             time.sleep(0.01)
 
     def finish(self):
@@ -88,11 +91,10 @@ def call(function, *arguments):
     from torch.distributed import TCPStore
 
     listener = socket.create_server(("127.0.0.1", 0))
-    store = TCPStore(
-        "127.0.0.1", listener.getsockname()[1], is_master=True, master_listen_fd=listener.detach()
-    )
-    meeting = {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    process = CONTEXT.Process(target=_call, args=(function, arguments, {**os.environ, **meeting}))
+    port = listener.getsockname()[1]
+    store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    rendezvous = {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    process = CONTEXT.Process(target=_call, args=(function, arguments, {**os.environ, **rendezvous}))
     process.start()
     process.join(PATIENCE)
     process.kill()

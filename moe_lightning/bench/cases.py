@@ -10,13 +10,24 @@ from moe_lightning.config.optim import OptimConfig
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import Architecture, MoEConfig
 
-VOCABULARY = 256
-CPU_SHAPES = ["128,256,8,2", "256,512,8,2", "128,64,32,4", "256,128,64,8"]
-# The quickstart's size, and then real vocabularies.
-CPU_SHAPES += ["64,128,8,2,2,216,32,128", "256,128,64,8,4,8192,8,256"]
-CPU_SHAPES += ["512,256,32,4,4,16384,4,512", "768,1024,8,2,2,32000,2,512"]
-SHAPE_FORMS = "width,expert_hidden,experts,top_k, and then batch_size or layers,vocabulary,batch_size,context"
-GPU_SHAPES = ["768,256,128,8,40", "1536,1024,32,2,24"]  # those for which ScatterMoE's rates are published
+VOCABULARY = 256  # for a model whose settings name no vocabulary size
+SHAPE_FORMS = (
+    "width,expert_hidden,experts,top_k, optionally followed by batch_size "
+    "or by layers,vocabulary,batch_size,context"
+)
+CPU_SHAPES = [
+    "128,256,8,2",
+    "256,512,8,2",
+    "128,64,32,4",
+    "256,128,64,8",
+    "64,128,8,2,2,216,32,128",  # the quickstart's size; the rest have vocabularies of a realistic size
+    "256,128,64,8,4,8192,8,256",
+    "512,256,32,4,4,16384,4,512",
+    "768,1024,8,2,2,32000,2,512",
+]
+GPU_SHAPES = ["768,256,128,8,40", "1536,1024,32,2,24"]  # ScatterMoE's rates are published for these
+HEAD_WIDTH = 64
+SCALED_EXPERT_COUNTS = (8, 32, 128)
 DTYPES = {"64": torch.float64, "32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -25,14 +36,14 @@ class Case:
     arch: Architecture
     batch_size: int
     device: torch.device
-    precision: str = "32-true"  # Lightning's name
+    precision: str = "32-true"  # as Lightning names it
     optim: OptimConfig = field(default_factory=OptimConfig)
     backend: str = "auto"
     compile: bool = False
     checkpointing: bool = False
-    skewed: bool = False
-    also_mixed: bool = False  # a step is timed in bf16-mixed too
-    compile_transformers: bool = False  # and transformers' step compiled too
+    skewed: bool = False  # whether a layer's input sends most tokens to a few experts
+    also_mixed: bool = False  # whether a step is also timed in bf16-mixed
+    compile_transformers: bool = False  # whether transformers' step is also timed under torch.compile
 
     @property
     def shape(self) -> str:
@@ -46,39 +57,52 @@ class Case:
         return self.batch_size * self.arch.context_length
 
     @property
+    def is_mixed(self) -> bool:
+        return self.precision.endswith("mixed")
+
+    @property
     def product_dtype(self) -> torch.dtype:
+        """The type in which matrix products are computed."""
         return DTYPES[self.precision.partition("-")[0]]
 
     @property
     def weight_dtype(self) -> torch.dtype:
-        return torch.float32 if self.precision.endswith("mixed") else self.product_dtype
+        return torch.float32 if self.is_mixed else self.product_dtype
 
     def in_each_precision(self) -> list["Case"]:
-        return [self, replace(self, precision="bf16-mixed")] if self.also_mixed else [self]
+        if self.also_mixed:
+            return [self, replace(self, precision="bf16-mixed")]
+        return [self]
 
     def autocast(self) -> torch.autocast:
-        mixed = self.precision.endswith("mixed")
-        return torch.autocast(self.device.type, self.product_dtype if mixed else None, enabled=mixed)
+        dtype = self.product_dtype if self.is_mixed else None
+        return torch.autocast(self.device.type, dtype, enabled=self.is_mixed)
 
     def batch(self) -> tuple[Tensor, Tensor]:
-        """Random inputs and targets, the same at every call."""
+        """Random inputs and targets, which are the same at every call."""
         assert self.arch.vocab_size is not None
-        size, generator = (2, self.batch_size, self.arch.context_length), torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
+        size = (2, self.batch_size, self.arch.context_length)
         inputs, targets = torch.randint(self.arch.vocab_size, size, generator=generator).to(self.device)
         return inputs, targets
 
     def with_shape(self, shape: str) -> "Case":
-        """A Mixtral, from one of `SHAPE_FORMS`."""
-        if not re.fullmatch(r"[1-9][0-9]*(,[1-9][0-9]*)*", shape) or shape.count(",") not in (3, 4, 7):
-            raise UserError(f"--shapes takes {SHAPE_FORMS}, as in 128,256,8,2, not {shape!r}")
-        width, hidden, experts, top_k, *rest = map(int, shape.split(","))
-        on_cpu = self.device.type == "cpu"
+        """This case with a model like Mixtral of that shape, which has one of the `SHAPE_FORMS`."""
+        width, hidden, experts, top_k, *rest = _parse_shape(shape)
+        is_whole_heads = width % HEAD_WIDTH == 0
+        heads = 4
         if len(rest) == 4:
-            layers, vocabulary, batch, context = rest
-            heads = 4 if width % 64 else max(2, width // 64)
+            layers, vocabulary, batch_size, context = rest
+            if is_whole_heads:
+                heads = max(2, width // HEAD_WIDTH)
         else:
-            layers, vocabulary, context = 4, VOCABULARY, 128 if on_cpu else 1024
-            batch, heads = rest[0] if rest else self.batch_size, 4 if on_cpu or width % 64 else width // 64
+            on_cpu = self.device.type == "cpu"
+            layers = 4
+            vocabulary = VOCABULARY
+            batch_size = rest[0] if rest else self.batch_size
+            context = 128 if on_cpu else 1024
+            if is_whole_heads and not on_cpu:
+                heads = width // HEAD_WIDTH
         arch = Architecture(
             vocab_size=vocabulary,
             d_model=width,
@@ -88,17 +112,27 @@ class Case:
             d_ff=hidden * top_k,
             moe=MoEConfig(experts, top_k, d_expert=hidden),
         )
-        return replace(self, arch=arch, batch_size=batch)
+        return replace(self, arch=arch, batch_size=batch_size)
 
     def scaled(self) -> list["Case"]:
-        """The same active parameters among 8 to 128 experts, and then ten times the tokens."""
+        """This case with 8, 32 and 128 experts at the same active size, then with ten times the tokens."""
         moe = self.arch.moe
         if moe is None:
             return []
-        counts = [
-            n
-            for n in (8, 32, 128)
-            if n % moe.router.groups == 0 and n // moe.router.groups * moe.router.top_groups >= moe.top_k
-        ]
-        cases = [replace(self, arch=replace(self.arch, moe=replace(moe, num_experts=n))) for n in counts]
-        return [*cases, replace(self, batch_size=10 * self.batch_size)]
+        cases = []
+        for experts in SCALED_EXPERT_COUNTS:
+            per_group, left_over = divmod(experts, moe.router.groups)
+            router_can_choose = left_over == 0 and per_group * moe.router.top_groups >= moe.top_k
+            if router_can_choose:
+                arch = replace(self.arch, moe=replace(moe, num_experts=experts))
+                cases.append(replace(self, arch=arch))
+        cases.append(replace(self, batch_size=10 * self.batch_size))
+        return cases
+
+
+def _parse_shape(shape: str) -> list[int]:
+    fields = shape.split(",")
+    are_positive_integers = all(re.fullmatch(r"[1-9][0-9]*", field) for field in fields)
+    if not are_positive_integers or len(fields) not in (4, 5, 8):
+        raise UserError(f"--shapes takes {SHAPE_FORMS}, as in 128,256,8,2, not {shape!r}")
+    return [int(field) for field in fields]

@@ -1,81 +1,68 @@
-"""The results as plain tables."""
+"""The results of `bench` as plain tables."""
 
-import importlib.metadata
-import platform
-import re
-from pathlib import Path
-from typing import Any
-
-import torch
-
-from moe_lightning.bench.cases import Case
-from moe_lightning.kernels.native.library import describe_kernels, serves
+from moe_lightning.bench.results import ContestResult, Measurement, Setup
 
 NAME_WIDTH = 33
+COLUMNS = f"{'median ms':>10}{'quartiles':>18}{'tokens/s':>11}{'ours is':>9}{'of matmul':>11}{'peak MiB':>10}"
 
 
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    cpuinfo = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return named[1] if named and device.type == "cpu" else f"{platform.machine()} {device.type}"
-
-
-def describe_setup(case: Case, peak_rates: dict[str, float], keeps_freed_memory: bool) -> dict[str, Any]:
-    transformers = next(iter(importlib.metadata.distributions(name="transformers")), None)
-    return {
-        "device": device_name(case.device),
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
-        "transformers": None if transformers is None else transformers.version,
-        "precision": case.precision,
-        "optimizer": case.optim.name,
-        "compile": case.compile,
-        "cpu_kernels": describe_kernels() if serves(case.device, case.precision) else None,
-        "keeps_freed_memory": keeps_freed_memory,
-        "matmul_flops_per_second": peak_rates[case.precision],
-        "matmul_rates": peak_rates,
-    }
-
-
-def format_setup(setup: dict[str, Any]) -> str:
-    kernels = "torch.compile" if setup["compile"] else setup["cpu_kernels"] or "not compiled"
-    rates = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in setup["matmul_rates"].items())
+def format_setup(setup: Setup) -> str:
+    if setup.compile:
+        kernels = "torch.compile"
+    elif setup.cpu_kernels is not None:
+        kernels = setup.cpu_kernels
+    else:
+        kernels = "not compiled"
+    rates = [f"{rate / 1e9:,.0f} GFLOP/s in {precision}" for precision, rate in setup.matmul_rates.items()]
     return (
-        f"{setup['device']}, {setup['threads']} threads, torch {setup['torch']}, "
-        f"transformers {setup['transformers'] or 'not installed'}\n"
-        f"{setup['optimizer']}, {kernels}; a large matrix product runs at {rates}\n"
-        "shapes are width,expert hidden,experts,top_k; `ours is` gives our speed over that row's"
+        f"{setup.device}, {setup.threads} threads, torch {setup.torch}, "
+        f"transformers {setup.transformers or 'not installed'}\n"
+        f"{setup.optimizer}, {kernels}; a large matrix product runs at {', '.join(rates)}\n"
+        "A shape is width,expert_hidden,experts,top_k. `ours is` gives our speed as a multiple of that row's."
     )
 
 
-def format_arm(name: str, arm: dict[str, Any]) -> str:
-    spread = " - ".join(f"{1e3 * seconds:.1f}" for seconds in arm["quartiles"])
-    memory = "" if arm["peak_memory_bytes"] is None else f"{arm['peak_memory_bytes'] / 2**20:,.0f}"
-    return (
-        f"  {name:{NAME_WIDTH}}{1e3 * arm['seconds']:>10.1f}{spread:>18}{arm['tokens_per_second']:>11,.0f}"
-        f"{arm['speed_of_ours']:>8.2f}x{arm['share_of_matmul_rate']:>11.0%}{memory:>10}"
-    )
-
-
-def format_contest(result: dict[str, Any]) -> str:
-    facts = [f"{result['part']} {result['shape']}", f"{result['tokens']:,} tokens"]
-    if result["part"] != "layer":
-        facts.insert(1, f"{result['layers']} layers, vocabulary {result['vocab_size']:,}")
-    if result["backend"]:
-        facts.append(f"back end {result['backend']}")
-    if result["max_violation"] is not None:
-        facts.append(f"{'skewed, ' if result['skewed'] else ''}max violation {result['max_violation']:.1f}")
-    columns = (
-        f"{'median ms':>10}{'quartiles':>18}{'tokens/s':>11}{'ours is':>9}{'of matmul':>11}{'peak MiB':>10}"
-    )
-    lines = ["; ".join(facts)]
-    for heat in (result, *result["other_precisions"]):
-        lines.append(f"{heat['precision']:{NAME_WIDTH + 2}}{columns}")
-        lines += [format_arm(name, arm) for name, arm in heat["arms"].items()]
-        lines += [f"  {name:{NAME_WIDTH}}not timed: {why}" for name, why in heat["left_out"].items()]
-    if result["other_precisions"]:
+def format_contest(result: ContestResult) -> str:
+    lines = [_format_heading(result)]
+    for group in result.precisions:
+        lines.append(f"{group.precision:{NAME_WIDTH + 2}}{COLUMNS}")
+        for name, measurement in group.arms.items():
+            lines.append(_format_row(name, measurement))
+        for name, reason in group.left_out.items():
+            lines.append(f"  {name:{NAME_WIDTH}}not timed: {reason}")
+    if len(result.precisions) > 1:
         lines.append("best against best")
-        lines += [f"{format_arm(arm['arm'], arm)}  {arm['precision']}" for arm in result["best"].values()]
+        for fastest in result.best.values():
+            lines.append(f"{_format_row(fastest.arm, fastest.measurement)}  {fastest.precision}")
     return "\n".join(lines)
+
+
+def _format_heading(result: ContestResult) -> str:
+    first = result.precisions[0]
+    facts = [f"{result.part} {result.shape}"]
+    if result.part != "layer":
+        facts.append(f"{result.layers} layers, vocabulary {result.vocab_size:,}")
+    facts.append(f"{result.tokens:,} tokens")
+    if first.backend is not None:
+        facts.append(f"back end {first.backend}")
+    if first.max_violation is not None:
+        balance = f"max violation {first.max_violation:.1f}"
+        facts.append(f"skewed, {balance}" if result.skewed else balance)
+    return "; ".join(facts)
+
+
+def _format_row(name: str, measured: Measurement) -> str:
+    low, high = measured.quartiles
+    quartiles = f"{1e3 * low:.1f} - {1e3 * high:.1f}"
+    memory = ""
+    if measured.peak_memory_bytes is not None:
+        memory = f"{measured.peak_memory_bytes / 2**20:,.0f}"
+    return (
+        f"  {name:{NAME_WIDTH}}"
+        f"{1e3 * measured.seconds:>10.1f}"
+        f"{quartiles:>18}"
+        f"{measured.tokens_per_second:>11,.0f}"
+        f"{measured.speed_of_ours:>8.2f}x"
+        f"{measured.share_of_matmul_rate:>11.0%}"
+        f"{memory:>10}"
+    )

@@ -1,9 +1,8 @@
-"""Clocks and memory gauges."""
+"""Measures calls in this process: their time, their peak memory, and the rate of a matrix product."""
 
 import os
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import accumulate
 from typing import TypeVar
@@ -11,77 +10,100 @@ from typing import TypeVar
 import torch
 import torch.nn.functional as F
 
-# A call this many times as slow as the first needs only a few rounds to show it.
-FAR_BEHIND, FEW_ROUNDS = 2.5, 3
+from moe_lightning.launch.timer import time_in_turns, time_when_idle
 
-Key = TypeVar("Key")
+# A call that is this many times as slow as the first one gets only a few rounds, which are enough to show it.
+FAR_BEHIND = 2.5
+FEW_ROUNDS = 3
+
+MIN_MATRIX_SIZE = 128
+MAX_MATRIX_SIZE = 8192
+PRODUCT_SECONDS = 0.02
+PRODUCT_REPEATS = 10
+
+Name = TypeVar("Name")
 
 
 def seconds_for(run: Callable[[], object], device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    start = time.perf_counter()
+    start = time_when_idle(device)
     run()
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter() - start
+    return time_when_idle(device) - start
 
 
-def race(calls: dict[Key, Callable[[], object]], rounds: int, device: torch.device) -> dict[Key, list[float]]:
-    """Each call's seconds in each round. They take turns, so a machine's changing speed touches all alike."""
-    seconds: dict[Key, list[float]] = {name: [] for name in calls}
-    running = list(calls)
-    for number in range(rounds):
-        for name in running if number % 2 == 0 else reversed(running):
-            seconds[name].append(seconds_for(calls[name], device))
-        if number + 1 == FEW_ROUNDS:
-            limit = FAR_BEHIND * statistics.median(seconds[running[0]])
-            running = [name for name in running if min(seconds[name]) <= limit]
-    return seconds
+def time_calls(
+    calls: Mapping[Name, Callable[[], object]], rounds: int, device: torch.device
+) -> dict[Name, list[float]]:
+    """The seconds of each call in each round. The calls take turns."""
+    turns = {name: partial(seconds_for, call, device) for name, call in calls.items()}
+    return time_in_turns(turns, rounds, has_enough=_is_far_behind)
+
+
+def _is_far_behind(name: Name, seconds: Mapping[Name, list[float]]) -> bool:
+    if len(seconds[name]) != FEW_ROUNDS:
+        return False
+    first = next(iter(seconds.values()))
+    return min(seconds[name]) > FAR_BEHIND * statistics.median(first)
 
 
 def quartiles(values: list[float]) -> list[float]:
-    return statistics.quantiles(values, n=4, method="inclusive") if len(values) > 1 else values * 3
-
-
-def median_ratio(above: list[float], below: list[float]) -> float:
-    """Over the rounds that both ran in."""
-    return statistics.median(a / b for a, b in zip(above, below, strict=False))
+    """The lower quartile, the median and the upper quartile."""
+    if len(values) == 1:
+        return values * 3
+    return statistics.quantiles(values, n=4, method="inclusive")
 
 
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int | None:
-    """The most that tensors took during one call, above what they took before it."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        return torch.cuda.max_memory_allocated() - before
-    if device.type != "cpu":
+    """The most memory that tensors took during one call, above what they took before it.
+
+    It is None on a device for which torch cannot measure that.
+    """
+    if device.type == "cpu":
+        return _peak_cpu_bytes(run)
+    if device.type != "cuda":
         run()
         return None
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _peak_cpu_bytes(run: Callable[[], object]) -> int:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler would announce each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        # Allocations alone: to record every operator of a decoding run as well takes seconds.
+        # Only allocations are recorded, because recording every operator of a decoding run takes seconds.
         torch.autograd._enable_record_function(False)
         try:
             run()
         finally:
             torch.autograd._enable_record_function(True)
     assert profile.kineto_results is not None
-    changes = [(e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate((size for _, size in sorted(changes)), initial=0))
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: (event.start_ns(), event.nbytes()))
+    changes = [event.nbytes() for event in events]  # negative where memory is freed
+    return max(accumulate(changes, initial=0))
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s in the best of many square products, which grow until one takes 20 ms."""
-    size, rate = 128, 0.0
-    while True:
-        a = torch.randn(size, size, device=device, dtype=dtype)
-        operands = [a]
-        if a.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            operands.append(a.to_mkldnn())  # on some AMD cores, oneDNN is twice as fast as torch's default
-        best = min(seconds_for(partial(F.linear, x, x), device) for x in operands for _ in range(10))
-        rate = max(rate, 2 * size**3 / best)
-        if best > 0.02 or size == 8192:
-            return rate
+    """The best FLOP/s of square matrix products, whose size doubles until one takes 20 ms."""
+    rate = 0.0
+    size = MIN_MATRIX_SIZE
+    while size <= MAX_MATRIX_SIZE:
+        seconds = _fastest_product(torch.randn(size, size, device=device, dtype=dtype))
+        rate = max(rate, 2 * size**3 / seconds)
+        if seconds > PRODUCT_SECONDS:
+            break
         size *= 2
+    return rate
+
+
+def _fastest_product(matrix: torch.Tensor) -> float:
+    """The fewest seconds in which the matrix was multiplied with itself."""
+    layouts = [matrix]
+    if matrix.is_cpu and matrix.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        layouts.append(matrix.to_mkldnn())  # on some AMD cores, oneDNN is twice as fast as torch's default
+    seconds = []
+    for operand in layouts:
+        product = partial(F.linear, operand, operand)
+        seconds += [seconds_for(product, matrix.device) for _ in range(PRODUCT_REPEATS)]
+    return min(seconds)

@@ -1,4 +1,8 @@
-"""The three things that are timed: one layer, a training step, and decoding."""
+"""The three kinds of work that are timed: a training step, one layer, and decoding.
+
+Each has `tokens` and `flops` for one timed call, and `tokens_per_call` for one call of the model.
+Its `output` is what the contenders must agree on before they are timed.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,23 +13,28 @@ from torch import Tensor
 from moe_lightning.bench.cases import Case
 from moe_lightning.bench.contenders import Contender
 from moe_lightning.model.accounting import measure
+from moe_lightning.model.architecture import Architecture
 
-PROMPT_TOKENS, NEW_TOKENS = 8, 32
-USUAL_COMMON, SKEWED_COMMON = 0.15, 1.5
+PROMPT_TOKENS = 8
+NEW_TOKENS = 32
+# A vector of this scale is added to every token of a layer's input. It makes some experts busier than others.
+USUAL_OFFSET = 0.15
+SKEWED_OFFSET = 1.5
 
 
 class TimedCall(NamedTuple):
     run: Callable[[], object]
-    held: Callable[[], list[Tensor]]  # what takes memory between runs
+    held_tensors: Callable[[], list[Tensor]]  # the tensors that take memory between two calls
 
 
 class Step:
-    """Forward, loss, backward and the optimiser."""
+    """The forward pass, the loss, the backward pass and the optimiser's step."""
 
     def __init__(self, case: Case) -> None:
         self.case = case
         self.inputs, self.targets = case.batch()
-        self.tokens = self.tokens_per_call = case.tokens
+        self.tokens = case.tokens
+        self.tokens_per_call = case.tokens
         self.flops = self.tokens * measure(case.arch).flops_per_token
 
     def output(self, contender: Contender) -> Tensor:
@@ -44,32 +53,31 @@ class Step:
             optimizer.step()
             optimizer.zero_grad()
 
-        def held() -> list[Tensor]:
-            return [*contender.model.parameters(), *(t for s in optimizer.state.values() for t in s.values())]
+        def held_tensors() -> list[Tensor]:
+            tensors: list[Tensor] = list(contender.model.parameters())
+            for state in optimizer.state.values():
+                tensors += state.values()
+            return tensors
 
-        return TimedCall(run, held)
+        return TimedCall(run, held_tensors)
 
 
 class Layer:
-    """Forward and backward through the first MoE layer, router included."""
+    """The forward and backward pass through the first MoE layer, with its router."""
 
     def __init__(self, case: Case) -> None:
-        self.case, arch = case, case.arch
+        self.case = case
         self.inputs, _ = case.batch()
-        self.tokens = self.tokens_per_call = case.tokens
-        hidden = (
-            arch.d_ff
-            if arch.moe is None
-            else round((arch.moe.expected_experts + arch.moe.shared_experts) * arch.d_expert)
-        )
-        self.flops = self.tokens * 6 * (3 if arch.activation == "swiglu" else 2) * arch.d_model * hidden
+        self.tokens = case.tokens
+        self.tokens_per_call = case.tokens
+        self.flops = self.tokens * _layer_flops_per_token(case.arch)
+
         generator = torch.Generator().manual_seed(0)
-        x, grad = torch.randn(2, *self.inputs.shape, arch.d_model, generator=generator)
-        # What all tokens have in common makes some experts busier than others.
-        common = (SKEWED_COMMON if case.skewed else USUAL_COMMON) * torch.randn(
-            arch.d_model, generator=generator
-        )
-        self.x = (x + common).to(case.device, case.weight_dtype).requires_grad_()
+        width = case.arch.d_model
+        x, grad = torch.randn(2, *self.inputs.shape, width, generator=generator)  # [batch, context, width]
+        scale = SKEWED_OFFSET if case.skewed else USUAL_OFFSET
+        offset = scale * torch.randn(width, generator=generator)
+        self.x = (x + offset).to(case.device, case.weight_dtype).requires_grad_()
         self.grad = grad.to(case.device, case.weight_dtype)
 
     def output(self, contender: Contender) -> Tensor:
@@ -88,14 +96,28 @@ class Layer:
         return TimedCall(run, lambda: weights)
 
 
+def _layer_flops_per_token(arch: Architecture) -> int:
+    """An active weight costs 2 FLOPs in the forward pass and 4 in the backward pass."""
+    if arch.moe is None:
+        hidden = arch.d_ff
+    else:
+        hidden = round((arch.moe.expected_experts + arch.moe.shared_experts) * arch.d_expert)
+    matrices = 3 if arch.activation == "swiglu" else 2
+    return 6 * matrices * arch.d_model * hidden
+
+
 class Decode:
-    """Greedy decoding with a cache, at batch 1. Never compiled, as in `generate`."""
+    """Greedy decoding of one sequence with a cache. It is never compiled, as in `generate`."""
 
     def __init__(self, case: Case) -> None:
-        self.case, context = case, case.arch.context_length
-        self.inputs = case.batch()[0][:1, : min(PROMPT_TOKENS, max(1, context // 2))]
-        self.tokens_per_call = self.inputs.shape[1]
-        self.tokens = min(NEW_TOKENS, context + 1 - self.tokens_per_call)
+        self.case = case
+        context = case.arch.context_length
+        prompt_tokens = min(PROMPT_TOKENS, max(1, context // 2))
+        inputs, _ = case.batch()
+        self.inputs = inputs[:1, :prompt_tokens]
+        self.tokens = min(NEW_TOKENS, context + 1 - prompt_tokens)
+        self.tokens_per_call = prompt_tokens
+        # The forward pass is a third of a training step.
         self.flops = self.tokens * measure(case.arch).flops_per_token // 3
 
     def output(self, contender: Contender) -> Tensor:

@@ -1,24 +1,27 @@
-"""Times runs in turns. Each is a real `fit`, with its own loader and strategy, that waits for its turn."""
+"""Times the steps of runs in turns. Each run is a real `fit`, with its own loader and strategy."""
 
 import copy
 import socket
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from multiprocessing.connection import wait
+from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
 from moe_lightning.errors import UserError
-from moe_lightning.launch.planned import PlannedRun
+from moe_lightning.launch.planned import PlannedRun, read_machines
 from moe_lightning.launch.prices import price
-from moe_lightning.launch.processes import Pool, failure
+from moe_lightning.launch.processes import Pool, failure_reason
+from moe_lightning.launch.take_turns import LOOPBACK, TakeTurns
+from moe_lightning.launch.timer import time_in_turns
 from moe_lightning.runs.folder import RunFolder
 
-MIN_ROUNDS, MAX_ROUNDS = 24, 96
-PRECISION = 0.02  # rounds are added until every interval is this close to its ratio
-PREFETCHED = 2  # batches that each of a loader's workers has ready after a wait
+MIN_ROUNDS = 24  # precision is checked after each this many rounds
+MAX_ROUNDS = 96
+PRECISION = 0.02  # rounds are added until both ends of every interval are this close to its ratio
+PREFETCHED_BATCHES = 2  # how many batches each of a loader's workers has ready after a wait
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,10 @@ class Timing:
     """How steps are timed.
 
     Args:
-        turn_seconds: The longest that a turn is, unless one step is longer.
-        warm_up_steps: Steps before the first turn. An untrained run needs some, for its routing.
-        at_once: Runs that are in memory together, the reference included. With 1 they cannot take turns.
+        turn_seconds: How long a turn may take. A turn always has at least one step.
+        warm_up_steps: Steps before the first turn. An untrained run needs some for its routing to settle.
+        at_once: How many runs are in memory together, the reference included. With 1 they are timed one
+            after another.
     """
 
     turn_seconds: float = 0.5
@@ -36,99 +40,147 @@ class Timing:
     at_once: int = 4
 
 
-class Player:
-    """One run, from the side that gives out the turns."""
+class RunEnded(Exception):
+    """A run has ended while it was being timed, which means that it has failed."""
 
-    def __init__(self, name: str, run: PlannedRun, timing: Timing, pool: Pool, stack: ExitStack) -> None:
-        self.name, self.timing, self.pool, self.stack = name, timing, pool, stack
-        self.settling = 1 + PREFETCHED * run.settings["data"].get("num_workers", 0)
-        self.steps = self.most_steps = max(
-            1, run.steps // MAX_ROUNDS
-        )  # so that timing is no longer than a run
-        self.server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        self.processes: list[socket.socket] = []
+
+class TimedRun:
+    """The timer's side of one run: it starts the run, and talks to the `TakeTurns` in each process."""
+
+    def __init__(self, run: PlannedRun, timing: Timing, pool: Pool) -> None:
+        self.run = run
+        self.timing = timing
+        self.pool = pool
         self.folder = Path(tempfile.mkdtemp(dir=pool.scratch))
-        pool.start(self._config(run), self.folder)
+        # A turn begins with steps that refill the caches, and use up what the loader has prefetched.
+        self.untimed_steps = 1 + PREFETCHED_BATCHES * run.settings["data"].get("num_workers", 0)
+        # All turns together should take no more steps than the run itself.
+        self.timed_steps = max(1, run.steps // MAX_ROUNDS)
+        self.server = socket.create_server((LOOPBACK, 0))
+        self.connections: list[socket.socket] = []
 
-    def _config(self, run: PlannedRun) -> dict[str, Any]:
-        """A finished run goes on from its end, in another folder, with the routing that it learned."""
-        config, port = copy.deepcopy(run.settings), self.server.getsockname()[1]
-        trainer, trained = config["trainer"], run.summary is not None
-        needed = self.timing.warm_up_steps + (MAX_ROUNDS + 2) * (self.settling + self.most_steps)
-        trainer["max_steps"] = trainer["val_check_interval"] = run.steps * trained + needed
-        own = trainer["callbacks"] if isinstance(trainer["callbacks"], list) else [trainer["callbacks"]]
-        ours = {"class_path": "moe_lightning.launch.take_turns.TakeTurns", "init_args": {"port": port}}
-        trainer |= {"callbacks": [*filter(None, own), ours], "max_time": None}
-        trainer["logger"] = False if trainer["logger"] is False else None  # nothing goes to the user's own
+    def start(self) -> None:
+        self.pool.start(self._config(), self.folder)
+
+    def _config(self) -> dict[str, Any]:
+        """The run's config, in a scratch folder and with nothing but steps to take.
+
+        A finished run goes on from its last checkpoint, so that it is timed with the routing that it learned.
+        """
+        config = copy.deepcopy(self.run.settings)
+        config["run_dir"] = str(self.folder)
+        config["ckpt_path"] = None
+        max_steps = self.timing.warm_up_steps + (MAX_ROUNDS + 2) * (self.untimed_steps + self.timed_steps)
+        if self.run.summary is not None:
+            config["ckpt_path"] = str(RunFolder(self.run.path).last.absolute())
+            max_steps += self.run.steps
+
+        trainer = config["trainer"]
+        trainer["max_steps"] = max_steps
+        trainer["val_check_interval"] = max_steps
+        trainer["min_steps"] = None
+        trainer["max_time"] = None
+        if trainer["logger"] is not False:
+            trainer["logger"] = None  # nothing may go to the user's own loggers
+        callbacks = trainer["callbacks"] or []
+        if not isinstance(callbacks, list):
+            callbacks = [callbacks]
+        take_turns = {
+            "class_path": f"{TakeTurns.__module__}.{TakeTurns.__name__}",
+            "init_args": {"port": self.server.getsockname()[1]},
+        }
+        trainer["callbacks"] = [*callbacks, take_turns]
         config["monitor"] |= {"sample_tokens": 0, "pictures": False, "probe_tokens": 0}
         config["checkpoint"] = {"every_n_train_steps": None, "keep_best": False}
-        config["ckpt_path"] = str(RunFolder(run.path).last.absolute()) if trained else None
-        return config | {"run_dir": str(self.folder)}
+        return config
 
-    def join(self) -> None:
-        """Each of its processes calls, and says how many there are."""
-        expected = 1
-        while len(self.processes) < expected:
-            self._await(self.server)
-            self.processes.append(self.stack.enter_context(self.server.accept()[0]))
-            expected = int(self._answer(self.processes[-1]))
+    def accept_connections(self) -> None:
+        """Wait until all of the run's processes have connected. Each says how many there are."""
+        processes = 1
+        while len(self.connections) < processes:
+            self._wait_until_readable(self.server)
+            process, _ = self.server.accept()
+            self.connections.append(process)
+            processes = int(self._read_answer(process))
 
     def warm_up(self) -> None:
-        seconds = self.turn(self.timing.warm_up_steps)
-        self.steps = min(self.most_steps, max(1, round(self.timing.turn_seconds / seconds)))
+        """Take the warm-up steps, and find out how many steps fit into a turn."""
+        seconds = self._take_steps(self.timing.warm_up_steps + self.untimed_steps, timed=1)
+        fitting = max(1, round(self.timing.turn_seconds / seconds))
+        self.timed_steps = min(self.timed_steps, fitting)
 
-    def turn(self, before: int = 0) -> float:
-        """The seconds of a step. The first steps are not timed: they refill caches, and empty the loader."""
-        steps = 1 if before else self.steps
-        for process in self.processes:
-            process.sendall(f"{before + self.settling} {steps}\n".encode())
-        return max(self._answer(process) for process in self.processes) / steps
+    def take_turn(self) -> float:
+        """Take one turn, and return the seconds of a step."""
+        return self._take_steps(self.untimed_steps, self.timed_steps) / self.timed_steps
 
-    def _answer(self, process: socket.socket) -> float:
+    def close(self) -> None:
+        """Close the connections, which ends the run."""
+        for process in self.connections:
+            process.close()
+        self.server.close()
+
+    def _take_steps(self, untimed: int, timed: int) -> float:
+        """Return the seconds of the timed steps in the slowest process."""
+        for process in self.connections:
+            process.sendall(f"{untimed} {timed}\n".encode())
+        return max(self._read_answer(process) for process in self.connections)
+
+    def _read_answer(self, process: socket.socket) -> float:
         line = b""
         while not line.endswith(b"\n"):
-            self._await(process)
-            if not (more := process.recv(64)):
+            self._wait_until_readable(process)
+            received = process.recv(64)
+            if not received:
                 raise RunEnded
-            line += more
+            line += received
         return float(line)
 
-    def _await(self, source: socket.socket) -> None:
-        if source not in wait([source, *self.pool.sentinels]):
+    def _wait_until_readable(self, source: socket.socket) -> None:
+        ready = connection.wait([source, *self.pool.sentinels])
+        if source not in ready:
             raise RunEnded
 
 
-class RunEnded(Exception):
-    """One of the runs has ended, which only a failure makes it do."""
-
-
-def is_precise(rounds: Mapping[str, list[float]]) -> bool:
-    reference, *others = rounds.values()
-    prices = [price(seconds, reference) for seconds in others]
-    return all(abs(end / each.ratio - 1) <= PRECISION for each in prices for end in each.interval)
-
-
-def take_turns(
+def time_runs(
     runs: Mapping[str, PlannedRun], timing: Timing, pool: Pool
-) -> tuple[dict[str, list[float]], Path]:
-    """The seconds of each run's step in each round, and the folder that the first was timed in."""
-    rounds: dict[str, list[float]] = {name: [] for name in runs}
-    most = min(MAX_ROUNDS, max(MIN_ROUNDS, *(run.steps for run in runs.values())))
-    with pool.stopping(), ExitStack() as stack:
-        players = [Player(name, run, timing, pool, stack) for name, run in runs.items()]
+) -> tuple[dict[str, list[float]], dict[str, Any]]:
+    """Return the seconds of each run's step in each round, and a description of the machine."""
+    longest = max(run.steps for run in runs.values())
+    max_rounds = min(MAX_ROUNDS, max(MIN_ROUNDS, longest))
+    timed_runs: dict[str, TimedRun] = {}
+    with ExitStack() as stack:
+        for name, run in runs.items():
+            timed_runs[name] = stack.enter_context(closing(TimedRun(run, timing, pool)))
+            timed_runs[name].start()
         try:
-            for player in players:
-                player.join()
-            for player in players:
-                player.warm_up()
-            for number in range(1, most + 1):
-                for player in players if number % 2 else reversed(players):
-                    rounds[player.name].append(player.turn())
-                if number % MIN_ROUNDS == 0 and is_precise(rounds):
-                    break
+            for timed in timed_runs.values():
+                timed.accept_connections()
+            for timed in timed_runs.values():
+                timed.warm_up()
+            turns = {name: timed.take_turn for name, timed in timed_runs.items()}
+            seconds = time_in_turns(turns, max_rounds, has_enough=_all_are_precise)
         except (RunEnded, ConnectionError):
-            folder, status = pool.next_ended()
-            name = next(player.name for player in players if player.folder == folder)
-            cure = "\nIf the models do not fit in memory together, lower --timed_at_once" * (len(runs) > 1)
-            raise UserError(f"the steps of {name} cannot be timed: {failure(folder, status)}{cure}") from None
-    return rounds, players[0].folder
+            raise _explain_failure(timed_runs, pool) from None
+    reference = next(iter(timed_runs.values()))
+    return seconds, read_machines(reference.folder)[0]
+
+
+def _all_are_precise(_: str, seconds: Mapping[str, list[float]]) -> bool:
+    """The answer is the same for every run, so that all of them have a turn in every round."""
+    reference, *others = seconds.values()
+    if len(reference) % MIN_ROUNDS != 0:
+        return False
+    for other in others:
+        measured = price(other, reference)
+        if any(abs(end / measured.ratio - 1) > PRECISION for end in measured.interval):
+            return False
+    return True
+
+
+def _explain_failure(timed_runs: Mapping[str, TimedRun], pool: Pool) -> UserError:
+    folder, status = pool.wait_for_one()
+    name = next(name for name, timed in timed_runs.items() if timed.folder == folder)
+    message = f"the steps of {name} cannot be timed: {failure_reason(folder, status)}"
+    if len(timed_runs) > 1:
+        message += "\nIf the models do not fit in memory together, lower --timed_at_once"
+    return UserError(message)

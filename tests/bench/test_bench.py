@@ -2,14 +2,14 @@
 
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from moe_lightning import cli
-from moe_lightning.bench import contenders, contest, timing
+from moe_lightning.bench import contenders, contest, machine, plan, timing
 from moe_lightning.bench.cases import Case
-from moe_lightning.bench.report import format_contest
 from moe_lightning.commands import bench
 from moe_lightning.errors import UserError
 from moe_lightning.kernels import backends, paths
@@ -20,10 +20,13 @@ CPU = torch.device("cpu")
 TINY = Architecture(vocab_size=50, d_model=16, n_layers=1, context_length=8, d_ff=16)
 FLAGS = ["--repeats=2", "--data.batch_size=2", "--trainer.accelerator=cpu", "--default_allocator"]
 SMALL = [
-    f"--model.arch.{key}={getattr(TINY, key)}" for key in ("d_model", "n_layers", "context_length", "d_ff")
+    "--model.arch.d_model=16",
+    "--model.arch.n_layers=1",
+    "--model.arch.context_length=8",
+    "--model.arch.d_ff=16",
 ]
 FLOAT32 = ["--trainer.precision=32-true"]
-PEERS = {f"transformers {name}" for name in ("eager", "grouped_mm", "batched_mm")}
+THEIRS = {f"transformers {name}" for name in ("eager", "grouped_mm", "batched_mm")}
 
 
 def results(capsys, *flags):
@@ -41,7 +44,7 @@ def test_a_config_is_timed_beside_twin_reference_and_transformers(capsys):
         ("decode", False),
     ]
     for result in found:
-        assert set(result["arms"]) == {"ours", "dense", "reference", *PEERS}
+        assert set(result["arms"]) == {"ours", "dense", "reference", *THEIRS}
         assert (result["shape"], result["backend"]) == ("16,8,8,2", "sorted")
         for arm in result["arms"].values():
             assert 0 < arm["quartiles"][0] <= arm["seconds"] <= arm["quartiles"][1]
@@ -51,35 +54,47 @@ def test_a_config_is_timed_beside_twin_reference_and_transformers(capsys):
 
 def test_each_side_enters_its_best_of_both_precisions_and_the_compiler(capsys, monkeypatch):
     pytest.importorskip("transformers")
-    costs = {("32-true", "ours"): 4, ("bf16-mixed", "ours"): 2, ("32-true", "dense"): 1}
-    costs["bf16-mixed", "transformers grouped_mm compiled"] = 6
-    monkeypatch.setattr(contest, "race", lambda calls, *_: {arm: [costs.get(arm, 9)] for arm in calls})
-    monkeypatch.setattr(bench, "bfloat16_unit", lambda: "avx512")
-    monkeypatch.setattr(bench, "matmul_rate", lambda _, dtype: 4e9 / dtype.itemsize)
+    costs = {
+        ("32-true", "ours"): 4,
+        ("bf16-mixed", "ours"): 2,
+        ("32-true", "dense"): 1,
+        ("bf16-mixed", "transformers grouped_mm compiled"): 6,
+    }
+    monkeypatch.setattr(contest, "time_calls", lambda calls, *_: {arm: [costs.get(arm, 9)] for arm in calls})
+    monkeypatch.setattr(plan, "bfloat16_unit", lambda: "avx512")
+    monkeypatch.setattr(machine, "matmul_rate", lambda _, dtype: 4e9 / dtype.itemsize)
     compiled = []
-    monkeypatch.setattr(torch, "compile", lambda function: compiled.append(function) or function)
-    (result,) = results(
-        capsys, "--shapes", "16,8,4,2,1,50,2,8", "--parts=step", "--compile_transformers=true"
-    )
+
+    def pretend_to_compile(function):
+        compiled.append(function)
+        return function
+
+    monkeypatch.setattr(torch, "compile", pretend_to_compile)
+    flags = ["--shapes", "16,8,4,2,1,50,2,8", "--parts=step", "--compile_transformers=true"]
+    cli.run(["bench", "--json", *FLAGS, *flags])
+    printed = capsys.readouterr()
+    (result,) = json.loads(printed.out)["results"]
     assert [result[key] for key in ("layers", "vocab_size", "context_length", "tokens")] == [1, 50, 8, 16]
     (mixed,) = result["other_precisions"]
-    assert set(mixed["arms"]) == {"ours", "dense", *PEERS, *(f"{name} compiled" for name in PEERS)}
+    assert set(mixed["arms"]) == {"ours", "dense", *THEIRS, *(f"{name} compiled" for name in THEIRS)}
     assert {side: (arm["precision"], arm["speed_of_ours"]) for side, arm in result["best"].items()} == {
         "ours": ("bf16-mixed", 1),
         "dense": ("32-true", 0.5),
         "transformers": ("bf16-mixed", 3),
     }
-    # Twice the speed, at twice the matrix rate.
+    # It is twice as fast, and so is a matrix product in that precision.
     assert mixed["arms"]["ours"]["share_of_matmul_rate"] == result["arms"]["ours"]["share_of_matmul_rate"]
-    assert contenders.cross_entropy in compiled and "best against best" in format_contest(result)
+    assert contenders.cross_entropy in compiled
+    assert "best against best" in printed.err
 
 
 def test_arms_that_share_their_weights_keep_their_own_paths():
     pytest.importorskip("transformers")
-    found = contenders.peers(Case(TINY, 2, CPU, compile_transformers=True), 16)
-    for name, peer in found.items():
-        assert peer.layer.experts.config._experts_implementation == name.split()[1]
-        assert peer.compiled == name.endswith("compiled")
+    found = contenders.transformers_contenders(Case(TINY, 2, CPU, compile_transformers=True), 16)
+    assert len(found.contenders) == 6
+    for name, theirs in found.contenders.items():
+        assert theirs.layer.experts.config._experts_implementation == name.split()[1]
+        assert theirs.compiled == name.endswith("compiled")
     ours = contenders.our_contenders(Case(TINY, 2, CPU), reference=True)
     assert [ours[name].layer.experts.backend for name in ("ours", "reference")] == ["auto", "reference"]
     assert ours["ours"].layer.experts.w_in is ours["reference"].layer.experts.w_in
@@ -114,11 +129,10 @@ def test_scaling_holds_the_active_parameters_and_counts_the_optimisers_memory():
         ("16,8,128,2", 16),
         ("16,8,8,2", 160),
     ]
-    arms = contest.run_contest("scaling", cases[2], 1, {"32-true": 1e9})["arms"]
-    # Weights, gradients and AdamW's two moments, in float32.
-    assert arms["ours"]["peak_memory_bytes"] == pytest.approx(
-        16 * measure(cases[2].arch).total_parameters, rel=0.1
-    )
+    (result,) = contest.run_contest("scaling", cases[2], 1, {"32-true": 1e9}).precisions
+    # A parameter has a weight, a gradient and AdamW's two moments, each of four bytes.
+    expected = 16 * measure(cases[2].arch).total_parameters
+    assert result.arms["ours"].peak_memory_bytes == pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.parametrize("part", ["layer", "step"])
@@ -142,11 +156,13 @@ def test_peak_memory_is_the_most_held_at_once():
 def test_arms_take_turns_and_one_far_behind_stops_early(monkeypatch):
     calls = []
     monkeypatch.setattr(timing, "seconds_for", lambda run, device: run())
-    arms = {
-        name: lambda name=name, cost=cost: calls.append(name) or cost
-        for name, cost in zip("abc", (1, 2, 9), strict=True)
-    }
-    assert timing.race(arms, 5, CPU) == {"a": [1] * 5, "b": [2] * 5, "c": [9] * 3}
+
+    def call(name, seconds):
+        calls.append(name)
+        return seconds
+
+    arms = {"a": partial(call, "a", 1), "b": partial(call, "b", 2), "c": partial(call, "c", 9)}
+    assert timing.time_calls(arms, 5, CPU) == {"a": [1] * 5, "b": [2] * 5, "c": [9] * 3}
     assert "".join(calls) == "abccbaabcbaab"
 
 

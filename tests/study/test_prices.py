@@ -5,11 +5,12 @@ import random
 import pytest
 from scipy import stats
 
-from moe_lightning.commands.launching import ENTRY
+from moe_lightning.commands.launching import train
 from moe_lightning.errors import UserError
-from moe_lightning.launch.prices import median_interval, price, read_prices
+from moe_lightning.launch.launcher import LocalLauncher, price_steps
+from moe_lightning.launch.prices import price, read_prices
 from moe_lightning.launch.processes import Slot
-from moe_lightning.launch.runner import LocalLauncher, price_steps
+from moe_lightning.launch.timer import median_interval
 from moe_lightning.launch.turns import Timing
 from tests.readers import contents
 from tests.study.test_definition import resolved
@@ -26,14 +27,15 @@ def test_drift_a_pause_and_a_busy_spell_leave_the_ratio_alone():
     moe = [1.25 * seconds for seconds in dense]
     moe[2] += 6
     for number in range(5, 15):  # other work slows the two unequally
-        dense[number], moe[number] = 2 * dense[number], 5 * moe[number]
+        dense[number] *= 2
+        moe[number] *= 5
     assert price(moe, dense).interval == pytest.approx((1.25, 1.25))
 
 
 @pytest.fixture
 def launcher(tmp_path):
     (tmp_path / "scratch").mkdir()
-    return LocalLauncher(ENTRY, [Slot(threads=1)], tmp_path / "scratch", forks=True)
+    return LocalLauncher(train, [Slot(threads=1)], tmp_path / "scratch", forks=True)
 
 
 def noting(file):
@@ -43,24 +45,28 @@ def noting(file):
 def test_a_finished_run_is_timed_from_its_end_in_turns_with_an_untrained_one(write_study, launcher, tmp_path):
     notes = tmp_path / "notes"
     arms = {"small": {}, "wide": {"model.arch.d_model": 32, "trainer.accumulate_grad_batches": 2}}
-    study = resolved("--config", write_study(arms, **{"trainer.callbacks": noting(notes)}))
+    shared = {"trainer.callbacks": noting(notes), "trainer.min_steps": 16}
+    study = resolved("--config", write_study(arms, **shared))
     runs = {arm.name: arm.run(0, tmp_path / arm.name) for arm in study.arms}
     assert list(launcher.train(lambda: [runs["small"]])) == [runs["small"]]
     notes.unlink()
     before = contents(runs["small"].path)
 
     prices = price_steps(launcher, runs, tmp_path / "clock.json", Timing(warm_up_steps=2))
-    # Each line has a model's width and step. A turn is one step to settle, and one that is timed.
+    # Each line has a model's width and step. A turn is one untimed step and one timed step.
     steps = [tuple(map(int, line.split())) for line in notes.read_text().splitlines()]
     assert steps[:8] == [(16, 17), (16, 18), (16, 19), (16, 20), (32, 1), (32, 2), (32, 3), (32, 4)]
     assert [width for width, _ in steps[8:]] == [16, 16, 32, 32, 32, 32, 16, 16] * 12
-    assert contents(runs["small"].path) == before and not runs["wide"].path.exists()
-    assert prices["small"].ratio == 1 and prices["wide"].rounds == 24
+    assert contents(runs["small"].path) == before
+    assert not runs["wide"].path.exists()
+    assert prices["small"].ratio == 1
+    assert prices["wide"].rounds == 24
     assert prices["wide"].seconds == pytest.approx(prices["wide"].ratio * prices["small"].seconds)
     assert prices["wide"].machine["threads"] == 1
 
     notes.unlink()
-    assert price_steps(launcher, runs, tmp_path / "clock.json") == prices and not notes.exists()
+    assert price_steps(launcher, runs, tmp_path / "clock.json") == prices
+    assert not notes.exists()
 
 
 @pytest.mark.slow
@@ -70,6 +76,7 @@ def test_runs_are_timed_with_their_own_strategy_and_workers(write_study, launche
     study = resolved("--config", write_study({"one": {}, "two": two}))
     runs = {arm.name: arm.run(0, tmp_path / arm.name) for arm in study.arms}
     assert price_steps(launcher, runs, tmp_path / "clock.json")["two"].rounds == 24
+    # Two processes each take 3 steps to warm up, and then 1 + 24 turns of 3 untimed steps and a timed one.
     assert len(notes.read_text().splitlines()) == 2 * (3 + 25 * (3 + 1))
 
 

@@ -9,9 +9,8 @@ import pytest
 
 from moe_lightning.errors import UserError
 from moe_lightning.launch import provenance
+from moe_lightning.launch.launcher import LocalLauncher
 from moe_lightning.launch.processes import Slot
-from moe_lightning.launch.runner import LocalLauncher
-from moe_lightning.study.caveats import Decisive, origin_caveats
 from moe_lightning.study.folder import StudyFolder
 from tests.study.test_definition import resolved
 
@@ -30,13 +29,14 @@ def own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     Path("lab").mkdir()
-    for name, text in {
+    sources = {
         "lab/__init__": "",
         "lab/router": ROUTER,
         "lab/sizes": "import json\n",
         "lately": "",
         "other": "",
-    }.items():
+    }
+    for name, text in sources.items():
         Path(f"{name}.py").write_text(text)
     yield {"a": {}, "b": {"model.arch.moe.router.class_path": "lab.router.Mine"}}
     for name in [name for name in sys.modules if name.partition(".")[0] == "lab"]:
@@ -73,13 +73,14 @@ def test_a_run_does_not_start_after_an_edit_made_while_it_waited(own, write_stud
     run = resolved("--config", write_study(own)).arms[1].run(0, tmp_path / "run")
     append("lab/sizes.py")
     with pytest.raises(UserError, match=r"sizes\.py has changed since the study began"):
-        next(LocalLauncher("never:run", [Slot()], tmp_path, forks=False).train(lambda: [run]))
+        next(LocalLauncher(print, [Slot()], tmp_path, forks=False).train(lambda: [run]))
 
 
 @pytest.mark.parametrize("large", [False, True])
 def test_a_replaced_stream_is_refused_and_a_copy_is_not(large, base_config, tmp_path, monkeypatch):
     monkeypatch.setattr(provenance, "HASHED_BYTES", 0 if large else 10**9)
-    original, text = base_config.with_name("text.txt"), tmp_path / "text.txt"
+    original = base_config.with_name("text.txt")
+    text = tmp_path / "text.txt"
     shutil.copy2(original, text)
     flags = "--config", base_config, f"--data.source={text}", "--data.stream=true", "--data.tokenizer=byte"
     folder = begun(tmp_path / "study", *flags)
@@ -92,8 +93,28 @@ def test_a_replaced_stream_is_refused_and_a_copy_is_not(large, base_config, tmp_
     folder.check(resolved(*flags))
 
 
-def test_a_study_that_began_without_a_record_says_so_in_its_verdict():
-    results = {"machines": [], "inputs": ["the source of lab"], "inputs_recorded": False}
-    (caveat,) = origin_caveats(results)
-    assert isinstance(caveat, Decisive) and "without a record of the source of lab" in caveat
-    assert not list(origin_caveats(results | {"inputs_recorded": True}))
+@pytest.mark.parametrize(
+    ("file", "decides_training"),
+    [
+        ("seeding.py", True),
+        ("shards.py", True),
+        ("config/optim.py", True),
+        ("runs/folder.py", True),
+        ("kernels/native/library.cpp", True),
+        ("a_new_package/module.py", True),
+        ("study/sections.py", False),
+        ("commands/compare.py", False),
+    ],
+)
+def test_our_version_changes_with_all_code_that_decides_training(file, decides_training, tmp_path):
+    for name, text in {"before": "", "after": "SCALE = 2\n"}.items():
+        path = tmp_path / name / file
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    has_changed = provenance.our_code(tmp_path / "before") != provenance.our_code(tmp_path / "after")
+    assert has_changed == decides_training
+
+
+def test_a_class_that_a_runs_process_could_not_import_is_refused():
+    with pytest.raises(UserError, match=r"Mine is defined in a notebook.*Move the class into a module"):
+        provenance.own_source({"trainer": {"callbacks": [{"class_path": "__main__.Mine"}]}})

@@ -17,10 +17,9 @@ PATIENCE = 900  # seconds; each job imports torch anew
 
 def wait_for(condition):
     deadline = time.monotonic() + PATIENCE
-    while not (found := condition()):
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.5)
-    return found
 
 
 def jobs(*options):
@@ -62,12 +61,14 @@ def test_a_study_is_left_interrupted_and_collected_and_has_the_local_losses(
         slurm("scancel", "--signal=USR1", job)  # as the time limit does
         # The timing goes on from step 16, so it is past the callback's step.
         assert process.wait(PATIENCE) == 0
-    assert "from step 3" in log.read_text() and "from step 9" in log.read_text()
+    assert "from step 3" in log.read_text()
+    assert "from step 9" in log.read_text()
 
     far = json.loads(Path("far/results.json").read_text())
     runs = list(Path("far").rglob("summary.json"))
-    assert len(set(jobs("--states=all")) - earlier) == len(runs) + 1  # each run once, and the timing
-    assert far["arms"]["moe"]["price"]["rounds"] == 24 and far["arms"]["moe"]["at_equal_time"]["val_loss"]
+    assert len(set(jobs("--states=all")) - earlier) == len(runs) + 1  # one for each run, one for the timing
+    assert far["arms"]["moe"]["price"]["rounds"] == 24
+    assert far["arms"]["moe"]["at_equal_time"]["val_loss"]
     plain = write_study({"dense": {"twin": "active"}, "moe": {}}, seeds=[0], equal_time=False, parallel=2)
     near = compare(plain, "--run_dir=near")
     for name in ("moe", "dense"):
