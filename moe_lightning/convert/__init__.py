@@ -1,1 +1,1 @@
-"""Models to and from transformers, and from dense to MoE. docs/transformers.md is the manual."""
+"""Models to and from transformers, and upcycled or pruned ones. See docs/reference/transformers.md."""

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from moe_lightning.errors import UserError
 from moe_lightning.model.transformer import CausalLM
 
-MAX_TOKENS = 2048  # the whole context up to here: some differences, such as a window, show only far in
-MAX_POSITIONS = 256  # spread over the sequence. A large vocabulary's logits at all would take gigabytes
+MAX_TOKENS = 2048  # some differences, such as a sliding window, show only far into a sequence
+MAX_POSITIONS = 256  # with a large vocabulary, the logits at all positions would take gigabytes
 TOLERANCE = 1e-3  # of the logits' standard deviation
 # Rounding can tip a close choice of expert, which changes that token's logits and nudges later ones. So a few
 # positions may differ, and only a difference that shows in every attempt counts.
@@ -25,25 +25,29 @@ def _logits(model: nn.Module, ids: Tensor, positions: Tensor) -> Tensor:
 def _differences(model: CausalLM, other: nn.Module, seed: int) -> tuple[Tensor, Tensor]:
     """On random tokens: the largest difference at each position, and the logits' standard deviation."""
     time = min(MAX_TOKENS, model.arch.context_length)
-    ids = torch.randint(len(model.head_weight), (1, time), generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(len(model.head_weight), (1, time), generator=generator)
     positions = torch.linspace(0, time - 1, min(time, MAX_POSITIONS)).round().long()
     ours = _logits(model, ids, positions)
-    return (ours - _logits(other, ids, positions)).abs().amax(-1), ours.std(correction=0)
+    theirs = _logits(other, ids, positions)
+    return (ours - theirs).abs().amax(-1), ours.std(correction=0)
 
 
 def logit_difference(model: CausalLM, other: nn.Module) -> float:
     """The largest difference between two models' logits on one sequence of random tokens."""
-    return float(_differences(model, other, seed=0)[0].max())
+    differences, _ = _differences(model, other, seed=0)
+    return float(differences.max())
 
 
 def require_same_logits(ours: CausalLM, theirs: nn.Module) -> float:
     """The `logit_difference`, or a UserError if rounding does not explain it."""
     for seed in range(ATTEMPTS):
         differences, spread = _differences(ours, theirs, seed)
-        if (differences <= TOLERANCE * spread).float().mean() >= 1 - SHARE_THAT_MAY_DIFFER:
+        agrees = differences <= TOLERANCE * spread
+        if agrees.float().mean() >= 1 - SHARE_THAT_MAY_DIFFER:
             return float(differences.max())
     raise UserError(
         f"our logits and those of transformers' {type(theirs).__name__} differ by up to "
         f"{float(differences.max()):.1e}, so nothing was written.\n"
-        "If the model's code was changed, moe_lightning/convert must learn the change too"
+        "If the model's code was changed, make the same change in moe_lightning/convert"
     )

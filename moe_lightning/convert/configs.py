@@ -1,7 +1,7 @@
 """From a transformers config to an Architecture, or to the reasons why there is none."""
 
-import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from moe_lightning.convert.families import (
@@ -13,7 +13,7 @@ from moe_lightning.convert.families import (
     WITH_MULTIPLIERS,
     Family,
 )
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.errors import UserError, warn
 from moe_lightning.model.architecture import MULTIPLIERS, Architecture, MoEConfig, RouterConfig
 
 if TYPE_CHECKING:
@@ -32,32 +32,35 @@ def family_named(model_type: object) -> Family:
 def read_architecture(config: "PreTrainedConfig", context_length: int | None = None) -> Architecture:
     """The architecture with `config`'s logits on sequences of up to `context_length` tokens."""
     family = family_named(config.model_type)
-    context_length = config.max_position_embeddings if context_length is None else context_length
-    if features := list(_unsupported(config, family, context_length)):
+    if context_length is None:
+        context_length = config.max_position_embeddings
+    features = list(_unsupported(config, family, context_length))
+    if features:
         raise UserError(
             f"this model's config has {', '.join(features)}, which moe_lightning does not compute. "
             "Choose a model without that"
         )
     if getattr(config, "router_jitter_noise", 0):
-        warnings.warn(
+        warn(
             "router_jitter_noise acts only in training, and is left out. "
-            "The nearest setting is model.arch.moe.router.noise",
-            SetupWarning,
-            stacklevel=2,
+            "The nearest setting is model.arch.moe.router.noise"
         )
     attention_bias = bool(family.biases) and config.attention_bias
     head_dim = getattr(config, "head_dim", None)
     has_qk_norm = family is not GLM4_MOE or config.use_qk_norm
-    names = MULTIPLIERS if family in WITH_MULTIPLIERS else ()
-    multipliers: dict[str, Any] = {name: float(getattr(config, name)) for name in names}
+    multipliers: dict[str, Any] = {}
+    if family in WITH_MULTIPLIERS:
+        multipliers = {name: float(getattr(config, name)) for name in MULTIPLIERS}
+    d_ff = config.intermediate_size
+    if family in ONLY_EXPERTS:  # there it is one expert's width, so take the dense twin's
+        d_ff *= config.num_experts_per_tok
     return Architecture(
         vocab_size=config.vocab_size,
         d_model=config.hidden_size,
         n_layers=config.num_hidden_layers,
         n_heads=config.num_attention_heads,
         context_length=context_length,
-        # Where there is no dense width, this is the dense twin's.
-        d_ff=config.intermediate_size * (config.num_experts_per_tok if family in ONLY_EXPERTS else 1),
+        d_ff=d_ff,
         dropout=float(config.attention_dropout or 0),
         moe=_read_experts(config, family),
         n_kv_heads=config.num_key_value_heads,
@@ -92,49 +95,56 @@ def _unsupported(config: "PreTrainedConfig", family: Family, context_length: int
     if rope.get("partial_rotary_factor", 1) != 1 and family is not GLM4_MOE:
         yield f"partial_rotary_factor={rope['partial_rotary_factor']}"
     kinds = set(stored.get("layer_types") or ["sliding_attention"])
-    if other := kinds - {"full_attention", "sliding_attention"}:
-        yield f"layer_types={sorted(other)}"
+    other_kinds = kinds - {"full_attention", "sliding_attention"}
+    if other_kinds:
+        yield f"layer_types={sorted(other_kinds)}"
     window = stored.get("sliding_window")
     if "sliding_attention" in kinds and window is not None and window < context_length:
         yield f"sliding_window={window} (which has no effect with --context_length={window} or less)"
 
 
+def _read_moe_layers(config: "PreTrainedConfig", family: Family) -> list[int]:
+    layers = list(range(config.num_hidden_layers))
+    if family is GLM4_MOE:
+        return layers[config.first_k_dense_replace :]
+    if family is QWEN3_MOE:
+        step = config.decoder_sparse_step
+        return [layer for layer in layers[step - 1 :: step] if layer not in config.mlp_only_layers]
+    return layers
+
+
 def _read_experts(config: "PreTrainedConfig", family: Family) -> MoEConfig | None:
     if family.score is None:
         return None
-    sparse = list(range(config.num_hidden_layers))
-    if family is GLM4_MOE:
-        sparse = sparse[config.first_k_dense_replace :]
-    elif family is QWEN3_MOE:
-        sparse = sparse[config.decoder_sparse_step - 1 :: config.decoder_sparse_step]
-        sparse = [layer for layer in sparse if layer not in config.mlp_only_layers]
-    if not sparse or not config.num_local_experts:
+    moe_layers = _read_moe_layers(config, family)
+    if not moe_layers or not config.num_local_experts:
         return None
-    dense_layers, every = _read_layout(sparse, config.num_hidden_layers)
-    glm = family is GLM4_MOE
+    dense_layers, every = _read_layout(moe_layers, config.num_hidden_layers)
+    renormalize = family in ALWAYS_RENORMALIZED or config.norm_topk_prob
+    router = RouterConfig(score=family.score, renormalize=renormalize)
+    shared_experts = 0
+    if family is GLM4_MOE:
+        scale = float(config.routed_scaling_factor)
+        router = replace(router, scale=scale, groups=config.n_group, top_groups=config.topk_group)
+        shared_experts = config.n_shared_experts
     return MoEConfig(
         num_experts=config.num_local_experts,
         top_k=config.num_experts_per_tok,
-        shared_experts=config.n_shared_experts if glm else 0,
+        shared_experts=shared_experts,
         d_expert=config.intermediate_size if family in ONLY_EXPERTS else config.moe_intermediate_size,
         dense_layers=dense_layers,
         every=every,
-        router=RouterConfig(
-            score=family.score,
-            renormalize=family in ALWAYS_RENORMALIZED or config.norm_topk_prob,
-            scale=float(config.routed_scaling_factor) if glm else 1.0,
-            groups=config.n_group if glm else 1,
-            top_groups=config.topk_group if glm else 1,
-        ),
+        router=router,
     )
 
 
-def _read_layout(sparse: list[int], n_layers: int) -> tuple[int, int]:
-    """The `dense_layers` and `every` that put experts in exactly the layers `sparse`."""
-    for every in range(1, sparse[0] + 2):
-        if sparse == list(range(sparse[0], n_layers, every)):
-            return sparse[0] + 1 - every, every
+def _read_layout(moe_layers: list[int], n_layers: int) -> tuple[int, int]:
+    """The `dense_layers` and `every` that put experts in exactly those layers."""
+    first = moe_layers[0]
+    for every in range(1, first + 2):
+        if moe_layers == list(range(first, n_layers, every)):
+            return first + 1 - every, every
     raise UserError(
-        f"this model's mlp_only_layers leave experts in layers {sparse}. moe_lightning has leading dense "
-        "layers and then experts in every n-th layer. Choose a model laid out so"
+        f"this model's mlp_only_layers leave experts in layers {moe_layers}. moe_lightning has leading dense "
+        "layers and then experts in every n-th layer. Choose a model that is laid out in that way"
     )

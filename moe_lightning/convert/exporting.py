@@ -1,7 +1,6 @@
 """From our model to transformers'."""
 
 import shutil
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,7 +26,8 @@ from moe_lightning.convert.folders import new_folder, require_free
 from moe_lightning.convert.names import BIAS, links
 from moe_lightning.convert.tokenizers import export_tokenizer
 from moe_lightning.data.tokenize.chat_format import answer_ends
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
+from moe_lightning.errors import UserError, warn
 from moe_lightning.model.architecture import MULTIPLIERS, Architecture
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.checkpoint import Checkpoint
@@ -53,19 +53,22 @@ def to_transformers(model: CausalLM, *, merge_shared: bool = False) -> "PreTrain
 
     config = transformers.AutoConfig.for_model(family.model_type, **_settings(arch, family))
     if arch.moe is not None and (arch.d_model % 8 or arch.d_expert % 8):
-        # Its default path, grouped_mm, raises on such widths. Only the public name is saved in config.json.
-        config._experts_implementation = config.experts_implementation = "eager"
+        # The default, grouped_mm, raises on such widths. Only the public name is saved in config.json.
+        config._experts_implementation = "eager"
+        config.experts_implementation = "eager"
     with no_init_weights():
         theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     theirs.tie_weights()
     if arch.tie_embeddings:
         state["head.weight"] = state["token_embedding.weight"]
 
-    # What only they have (one of attention's biases, a lone expert's router) has no effect at zero.
+    # A weight that we lack, such as a bias or a lone expert's router, has no effect if it is zero.
     wanted = theirs.state_dict()
     weights = {name: tensor.new_zeros(()).expand_as(tensor) for name, tensor in wanted.items()}
     for ours, names in links(arch, family):
-        if ours in state and (family is GLM4_MOE or not ours.endswith(BIAS)):
+        if ours.endswith(BIAS) and family is not GLM4_MOE:
+            continue
+        if ours in state:
             parts = state[ours].split([len(wanted[name]) for name in names])
             weights.update(zip(names, parts, strict=True))
     theirs.load_state_dict(weights)
@@ -80,39 +83,47 @@ def export_run(run: str | Path, folder: str | Path) -> tuple["PreTrainedModel", 
     biased = any(checkpoint.tensor(name).any() for name in checkpoint.shapes() if name.endswith(BIAS))
     choose_family(checkpoint.arch, biased, merge_shared=True)
 
-    model, tokenizer = load_model(checkpoint), checkpoint.open_tokenizer()
+    model = load_model(checkpoint)
+    tokenizer = checkpoint.open_tokenizer()
     theirs = to_transformers(model, merge_shared=True)
-    theirs.config.eos_token_id = tokenizer.eot_id
-    theirs.generation_config.update(eos_token_id=tokenizer.eot_id, pad_token_id=tokenizer.eot_id)
-    with suppress(UserError):  # a template that we cannot render is exported all the same
-        if len(ends := answer_ends(tokenizer)) > 1:
-            theirs.generation_config.eos_token_id = ends
+    _set_end_tokens(theirs, tokenizer)
     difference = require_same_logits(model, theirs)
     with new_folder(folder) as staging:
         try:
             theirs.save_pretrained(staging)
         except SafetensorError as error:
             raise UserError(f"cannot write the weights to {folder} ({error}). Free some space") from error
-        for weights in staging.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+        # safetensors makes its files readable for their owner alone, whatever the umask.
+        for weights in staging.glob("*.safetensors"):
             shutil.copymode(staging / "config.json", weights)
         export_tokenizer(tokenizer, model.arch.context_length).save_pretrained(staging)
     return theirs, difference
 
 
+def _set_end_tokens(theirs: "PreTrainedModel", tokenizer: Tokenizer) -> None:
+    theirs.config.eos_token_id = tokenizer.eot_id
+    theirs.generation_config.update(eos_token_id=tokenizer.eot_id, pad_token_id=tokenizer.eot_id)
+    with suppress(UserError):  # a template that we cannot render is exported all the same
+        ends = answer_ends(tokenizer)
+        if len(ends) > 1:
+            theirs.generation_config.eos_token_id = ends
+
+
 def _fold(arch: Architecture, family: Family, state: folding.State) -> Architecture:
-    arch = folding.fold_temperature(folding.fold_attention_scale(arch, state), state)
+    """Rewrite `state` without the settings that the family lacks. Returns the architecture that fits it."""
+    arch = folding.fold_attention_scale(arch, state)
+    arch = folding.fold_temperature(arch, state)
     if family is GLM4_MOE:
         return arch
     if arch.moe is None:
         return folding.as_one_expert(arch, state) if family is OLMOE else arch
     if arch.moe.shared_experts:
-        warnings.warn(
+        warn(
             f"{family.title} has no shared experts, so each routed expert holds a copy of them: "
-            "the same logits from more parameters",
-            SetupWarning,
-            stacklevel=3,
+            "the same logits from more parameters"
         )
-    return folding.merge_shared_experts(folding.fold_router_scale(arch, state), state)
+    arch = folding.fold_router_scale(arch, state)
+    return folding.merge_shared_experts(arch, state)
 
 
 def _settings(arch: Architecture, family: Family) -> dict[str, Any]:
@@ -139,12 +150,15 @@ def _settings(arch: Architecture, family: Family) -> dict[str, Any]:
     if family.biases:
         settings["attention_bias"] = arch.qkv_bias or arch.attention_output_bias
     if family in WITH_MULTIPLIERS:
-        settings |= {name: float(getattr(arch, name) or arch.attention_factor) for name in MULTIPLIERS}
+        multipliers = {name: getattr(arch, name) for name in MULTIPLIERS}
+        multipliers["attention_multiplier"] = arch.attention_factor  # it may be null with us
+        settings |= {name: float(value) for name, value in multipliers.items()}
     if "ffn_bias" in family.biases:
         settings["mlp_bias"] = arch.ffn_bias
     if family is GLM4_MOE:
-        rope["partial_rotary_factor"] = settings["partial_rotary_factor"] = float(arch.rotary_fraction)
+        rope["partial_rotary_factor"] = float(arch.rotary_fraction)
         settings.update(
+            partial_rotary_factor=float(arch.rotary_fraction),
             use_qk_norm=arch.qk_norm == "head",
             first_k_dense_replace=min(arch.moe_layers, default=arch.n_layers),
             num_mtp_layers=0,
@@ -156,10 +170,8 @@ def _expert_settings(arch: Architecture, family: Family) -> dict[str, Any]:
     moe = arch.moe
     if moe is None:
         return {}
-    settings = {
-        "num_experts_per_tok": moe.top_k,
-        "intermediate_size" if family in ONLY_EXPERTS else "moe_intermediate_size": arch.d_expert,
-    }
+    width_key = "intermediate_size" if family in ONLY_EXPERTS else "moe_intermediate_size"
+    settings = {"num_experts_per_tok": moe.top_k, width_key: arch.d_expert}
     if family in ALWAYS_RENORMALIZED:
         return settings | {"num_local_experts": moe.num_experts}
     settings["norm_topk_prob"] = moe.renormalizes

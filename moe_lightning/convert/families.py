@@ -10,8 +10,8 @@ from moe_lightning.model.architecture import MULTIPLIERS, Architecture, MoEConfi
 BIASES = ("qkv_bias", "attention_output_bias", "ffn_bias")
 ATTENTION_BIASES = BIASES[:2]
 
-# The fields that an export carries over, folds into the weights, refuses below, or that act in training
-# only. Add a new one here once it does one of these.
+# Export refuses a field of Architecture that is not listed here, since it might change the logits. List a new
+# one once export carries it over, folds it into the weights or refuses it, or if it acts only in training.
 KNOWN_FIELDS = {
     "": """vocab_size d_model n_layers n_heads context_length d_ff dropout moe n_kv_heads head_dim qk_norm
         attention_scale positions rope_theta rotary_fraction norm norm_eps final_norm final_norm_eps
@@ -56,15 +56,13 @@ def choose_family(arch: Architecture, biased: bool = False, merge_shared: bool =
     `biased`: some selection bias is not zero. `merge_shared`: a family without shared experts will do, if
     a copy of them in every routed expert gives the same sum.
     """
-    if unknown := list(_unknown_fields(arch)):
+    unknown = list(_unknown_fields(arch))
+    if unknown:
         raise UserError(
             f"export does not know what model.arch.{', '.join(unknown)} does, so it cannot keep the logits.\n"
-            "Teach it in moe_lightning/convert/families.py, or use the run through moe_lightning.load"
+            "Add it in moe_lightning/convert/families.py, or use the run through moe_lightning.load"
         )
-    # A dense model is also GLM-4-MoE with every layer dense, or OLMoE with one expert.
-    candidates = [MIXTRAL, OLMOE, QWEN3_MOE, GLM4_MOE] if arch.moe else [LLAMA, QWEN3, GLM4_MOE, OLMOE]
-    if any(getattr(arch, name) != getattr(Architecture, name) for name in MULTIPLIERS):
-        candidates = [GRANITE_MOE if arch.moe else GRANITE]
+    candidates = _candidates(arch)
     unsupported = {family: list(_unsupported(arch, family)) for family in candidates}
     if arch.moe is not None:
         for family in candidates:
@@ -79,13 +77,24 @@ def choose_family(arch: Architecture, biased: bool = False, merge_shared: bool =
     return nearest
 
 
+def _candidates(arch: Architecture) -> list[Family]:
+    if any(getattr(arch, name) != getattr(Architecture, name) for name in MULTIPLIERS):
+        return [GRANITE_MOE] if arch.moe else [GRANITE]
+    if arch.moe:
+        return [MIXTRAL, OLMOE, QWEN3_MOE, GLM4_MOE]
+    # A dense model is also GLM-4-MoE with every layer dense, or OLMoE with one expert.
+    return [LLAMA, QWEN3, GLM4_MOE, OLMOE]
+
+
 def limits_groups(moe: MoEConfig) -> bool:
-    """Whether groups change any choice. The best of one-expert groups are just the best experts."""
+    """Whether groups change any choice. They do not if all are chosen, or if each has one expert."""
     return moe.router.top_groups < moe.router.groups < moe.num_experts
 
 
 def _unknown_fields(settings: object, prefix: str = "") -> Iterator[str]:
-    for field in fields(settings) if is_dataclass(settings) else ():
+    if not is_dataclass(settings):
+        return
+    for field in fields(settings):
         if field.name in KNOWN_FIELDS[prefix].split():
             yield from _unknown_fields(getattr(settings, field.name), f"{prefix}{field.name}.")
         else:
@@ -104,26 +113,29 @@ def _unsupported(arch: Architecture, family: Family) -> Iterator[str]:
         "rotary_fraction": arch.d_rotary == arch.d_head or family is GLM4_MOE,
         "head_dim": arch.n_heads * arch.d_head == arch.d_model or family not in (OLMOE, *WITH_MULTIPLIERS),
         "n_heads": arch.d_model % arch.n_heads == 0 or family is not LLAMA,
-        **{bias: not getattr(arch, bias) or bias in family.biases for bias in BIASES},
     }
+    for bias in BIASES:
+        fits[bias] = bias in family.biases or not getattr(arch, bias)
     return (_spell(name, getattr(arch, name)) for name, fit in fits.items() if not fit)
 
 
 def _unsupported_routing(
     arch: Architecture, moe: MoEConfig, family: Family, biased: bool, merge_shared: bool
 ) -> Iterator[str]:
-    router, glm = moe.router, family is GLM4_MOE
+    router = moe.router
+    is_glm = family is GLM4_MOE
     if router.class_path != "Router":
         yield _spell("moe.router.class_path", router.class_path)
     if moe.zero_experts:
         yield _spell("moe.zero_experts", moe.zero_experts)
     if router.score != family.score:
         yield _spell("moe.router.score", router.score)
-    if biased and not glm:
+    if biased and not is_glm:
         yield "a selection bias that is not zero (from a balancer such as SignBias)"
-    if limits_groups(moe) and not glm:
+    if limits_groups(moe) and not is_glm:
         yield _spell("moe.router.groups", router.groups)
-    if moe.shared_experts and not (glm or (merge_shared and moe.renormalizes)):
+    can_merge_shared = merge_shared and moe.renormalizes
+    if moe.shared_experts and not is_glm and not can_merge_shared:
         yield _spell("moe.shared_experts", moe.shared_experts)
     if not moe.renormalizes and family in ALWAYS_RENORMALIZED:
         yield _spell("moe.router.renormalize", False)
@@ -131,10 +143,14 @@ def _unsupported_routing(
         yield _spell("moe.dense_layers", moe.dense_layers)
     if moe.every > 1 and family is not QWEN3_MOE:
         yield _spell("moe.every", moe.every)
-    if moe.num_experts == 1 and glm:  # its router always looks for a group's two best experts
+    if moe.num_experts == 1 and is_glm:  # its router always looks for a group's two best experts
         yield _spell("moe.num_experts", 1)
 
 
 def _spell(name: str, value: object) -> str:
     """A setting as a user would type it."""
-    return f"{name}={'null' if value is None else str(value).lower() if type(value) is bool else value}"
+    if value is None:
+        return f"{name}=null"
+    if isinstance(value, bool):
+        return f"{name}={str(value).lower()}"
+    return f"{name}={value}"

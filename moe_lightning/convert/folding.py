@@ -18,15 +18,18 @@ def fold_attention_scale(arch: Architecture, state: State) -> Architecture:
     if arch.attention_scale == "head_dim":
         return arch
     # A norm on the queries would undo a scale that came before it.
-    names = (".q_norm.weight",) if arch.qk_norm else (".qkv.weight", ".qkv.bias")
+    suffixes = (".q_norm.weight",) if arch.qk_norm else (".qkv.weight", ".qkv.bias")
+    query_rows = arch.n_heads * arch.d_head
+    factor = (arch.d_head / arch.d_model) ** 0.5
     for name in state:
-        if name.endswith(names):
+        if name.endswith(suffixes):
             state[name] = state[name].clone()
-            state[name][: arch.n_heads * arch.d_head] *= (arch.d_head / arch.d_model) ** 0.5
+            state[name][:query_rows] *= factor
     return replace(arch, attention_scale="head_dim")
 
 
 def fold_temperature(arch: Architecture, state: State) -> Architecture:
+    """Scale the routers' weights instead of their logits."""
     if arch.moe is None or arch.moe.router.temperature == 1:
         return arch
     _scale(state, ".router.weight", 1 / arch.moe.router.temperature)
@@ -34,6 +37,7 @@ def fold_temperature(arch: Architecture, state: State) -> Architecture:
 
 
 def fold_router_scale(arch: Architecture, state: State) -> Architecture:
+    """Scale the experts' outputs instead of the weights that combine them."""
     if arch.moe is None or arch.moe.router.scale == 1:
         return arch
     _scale(state, ".experts.w_out", arch.moe.router.scale)
@@ -46,10 +50,8 @@ def merge_shared_experts(arch: Architecture, state: State) -> Architecture:
         return arch
     for layer in arch.moe_layers:
         ffn = f"blocks.{layer}.ffn"
-        shared_in, shared_out = (
-            state.pop(f"{ffn}.shared.{name}").expand(arch.moe.num_experts, -1, -1)
-            for name in ("w_in", "w_out")
-        )
+        shared_in = state.pop(f"{ffn}.shared.w_in").expand(arch.moe.num_experts, -1, -1)
+        shared_out = state.pop(f"{ffn}.shared.w_out").expand(arch.moe.num_experts, -1, -1)
         gate, up = state[f"{ffn}.experts.w_in"].chunk(2, dim=1)
         shared_gate, shared_up = shared_in.chunk(2, dim=1)
         state[f"{ffn}.experts.w_in"] = torch.cat([gate, shared_gate, up, shared_up], dim=1)
@@ -67,4 +69,6 @@ def as_one_expert(arch: Architecture, state: State) -> Architecture:
 
 
 def _scale(state: State, suffix: str, factor: float) -> None:
-    state.update({name: tensor * factor for name, tensor in state.items() if name.endswith(suffix)})
+    for name in state:
+        if name.endswith(suffix):
+            state[name] = state[name] * factor

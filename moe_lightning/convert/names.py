@@ -6,11 +6,11 @@ from typing import NamedTuple
 from moe_lightning.convert.families import GRANITE_MOE, Family
 from moe_lightning.model.architecture import Architecture
 
-BIAS = ".selection_bias"  # every router of ours has one; of theirs, only GLM-4-MoE's
+BIAS = ".selection_bias"  # all of our routers have one, but of transformers' only GLM-4-MoE's has
 
 
 class Link(NamedTuple):
-    """Our tensor is theirs, joined along the first dimension."""
+    """The name of one of our tensors, and of those of transformers that make it up along dimension 0."""
 
     ours: str
     theirs: list[str]
@@ -26,7 +26,7 @@ def links(arch: Architecture, family: Family) -> Iterator[Link]:
             yield Link(f"blocks.{layer}.{ours}", [f"model.layers.{layer}.{name}" for name in theirs])
 
 
-def _block(sparse: bool, family: Family) -> dict[str, list[str]]:
+def _block(has_experts: bool, family: Family) -> dict[str, list[str]]:
     attention = {
         "attention_norm.weight": ["input_layernorm.weight"],
         "attention.qkv.weight": [f"self_attn.{part}_proj.weight" for part in "qkv"],
@@ -37,7 +37,7 @@ def _block(sparse: bool, family: Family) -> dict[str, list[str]]:
         "attention.output.bias": ["self_attn.o_proj.bias"],
         "ffn_norm.weight": ["post_attention_layernorm.weight"],
     }
-    if not sparse:
+    if not has_experts:
         return attention | _feed_forward("ffn", "mlp")
     moe, router = ("block_sparse_moe", "router") if family is GRANITE_MOE else ("mlp", "gate")
     return attention | {

@@ -1,0 +1,102 @@
+"""From prompts to samples, as text. `model/generation.py` does the same for token ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from moe_lightning.data.readers.chats import plain_heading
+from moe_lightning.data.tokenize.chat_format import answer_ends, chat_prompt
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
+from moe_lightning.errors import UserError, require
+from moe_lightning.model.generation import generate
+from moe_lightning.model.transformer import CausalLM, ModelOutput
+
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    """Each field is a flag of `generate`, whose --help explains it."""
+
+    prompts: Sequence[str] = ("",)  # an empty one starts a new document
+    chat: bool = False
+    num_samples: int = 1
+    max_new_tokens: int = 200
+    temperature: float = 0.8
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.num_samples >= 1, f"--num_samples must be at least 1, not {self.num_samples}")
+        if self.chat:
+            require(all(self.prompts), "--chat needs something to ask. Give it a --prompt")
+
+
+class Prompt(NamedTuple):
+    text: str
+    ids: list[int]
+
+
+def encode_prompts(tokenizer: Tokenizer, settings: SamplingSettings) -> list[Prompt]:
+    """A prompt for each sample."""
+    prompts = []
+    for text in settings.prompts:
+        ids = chat_prompt(tokenizer, text) if settings.chat else tokenizer.encode(text)
+        if not ids:
+            if tokenizer.eot_id is None:
+                raise UserError("this run has no end-of-text token to start from. Give it a --prompt")
+            ids = [tokenizer.eot_id]
+        prompts += [Prompt(text, ids)] * settings.num_samples
+    return prompts
+
+
+def sample(
+    model: CausalLM, tokenizer: Tokenizer, prompts: Sequence[Prompt], settings: SamplingSettings
+) -> list[str]:
+    """Each prompt with its continuation. In a chat, each answer alone."""
+    ends = answer_ends(tokenizer) if settings.chat else []
+    continuations = generate(
+        model,
+        [prompt.ids for prompt in prompts],
+        settings.max_new_tokens,
+        temperature=settings.temperature,
+        top_k=settings.top_k,
+        top_p=settings.top_p,
+        seed=settings.seed,
+        stop_id=ends[0] if ends else tokenizer.eot_id,
+        vocab_size=tokenizer.vocab_size,
+    )
+    samples = []
+    for prompt, new_ids in zip(prompts, continuations, strict=True):
+        before_the_end = list(takewhile(lambda token: token not in ends, new_ids))
+        written = _decode_after(tokenizer, prompt, before_the_end)
+        if settings.chat:
+            samples.append(_answer_alone(tokenizer, written))
+        else:
+            samples.append(prompt.text + written)
+    return samples
+
+
+def _decode_after(tokenizer: Tokenizer, prompt: Prompt, new_ids: list[int]) -> str:
+    """They are decoded with the prompt, since some tokenizers drop the space before the first token."""
+    prompt_ids = prompt.ids if prompt.text else []
+    return tokenizer.decode(prompt_ids + new_ids)[len(tokenizer.decode(prompt_ids)) :]
+
+
+def _answer_alone(tokenizer: Tokenizer, written: str) -> str:
+    if tokenizer.chat_template is None:  # no token ends a turn then, so look for the user's next one
+        written = written.partition(f"\n{plain_heading('user')}")[0]
+    return written.strip()
+
+
+@torch.no_grad()
+def read_prompts(model: CausalLM, prompts: Sequence[Prompt]) -> tuple[Tensor, ModelOutput]:
+    """One pass over as much of each prompt as fits the context. Returns the padded ids, and the output."""
+    device = model.token_embedding.weight.device
+    rows = [torch.tensor(prompt.ids[-model.arch.context_length :]) for prompt in prompts]
+    ids = pad_sequence(rows, batch_first=True, padding_value=-1).to(device)
+    return ids, model(ids.clamp(min=0), ids >= 0)
