@@ -1,1 +1,1 @@
-"""What the experts learned, and whether routing is healthy. Nothing here knows of Lightning."""
+"""What the experts learned, and whether routing is healthy. `analyze.py` is the place to start."""

@@ -1,6 +1,6 @@
 """The ways in which routing goes wrong, as rules over what was measured, each with its likely cure."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,16 +9,19 @@ from torch import Tensor
 from moe_lightning.analysis.statistics import entropy
 from moe_lightning.model.architecture import Architecture
 
-COLLAPSE = 0.25  # of the way from a token's experts in use to all of them
-EVEN_ENOUGH = 0.9  # of all experts: this many in use is no collapse, however many a token takes
-DEAD = 0.01  # of an even share
+# Routing has collapsed if the effective number of experts is less than this share of the way from the number
+# that one token takes to the number of all experts.
+COLLAPSE = 0.25
+EVEN_ENOUGH = 0.9  # with this share of all experts in use there is no collapse, however many a token takes
+DEAD = 0.01  # an expert with less than this part of an even share is dead
 ENOUGH_ASSIGNMENTS = 30  # for each expert, if spread evenly; with fewer an expert may be idle by chance
 NO_GRADIENT = 1e-12
 LARGE_LOGIT = 30.0
-HEAVY_DROPPING = 0.15
+HEAVY_DROPPING = 0.15  # of the assignments
 ZEROED = 0.05  # of the filled slots
 IDLE_LAYER = 0.05  # experts per token
 SMALL_LOSS = 0.1  # on a memorised text the loss falls below any auxiliary term, and nothing is wrong
+NAMED_LAYERS = 6  # a message names this many layers, and counts the others
 CONSTANT_WEIGHT = (
     "the router gets no gradient from the language loss: with top_k 1 a renormalised weight is always 1. "
     "To let it learn, set --model.arch.moe.router.renormalize=false"
@@ -39,14 +42,24 @@ class Observation(NamedTuple):
     zeroed: Tensor | None = None  # [layers]: the share of filled slots whose weight is 0
 
 
-# Returns a message if the fault shows in all of the observations, and otherwise None.
+# A rule returns a message if the fault shows in all of the observations, and otherwise None.
 Rule = Callable[[Sequence[Observation], Architecture], str | None]
 
 
-def _layers(affected: Tensor, layers: Sequence[int]) -> str:
+def _name_layers(affected: Tensor, layers: Sequence[int]) -> str:
     names = [str(layer) for layer, is_affected in zip(layers, affected, strict=True) if is_affected]
-    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
-    return f"layer{'s' * (len(names) > 1)} {', '.join(names[:6])}{more}"
+    if len(names) == 1:
+        return f"layer {names[0]}"
+    text = f"layers {', '.join(names[:NAMED_LAYERS])}"
+    if len(names) > NAMED_LAYERS:
+        text += f" and {len(names) - NAMED_LAYERS} more"
+    return text
+
+
+def _stack_measured(values: Iterable[Tensor | None]) -> Tensor | None:
+    """[observations, layers] of those that were measured, or None if none was."""
+    measured = [value for value in values if value is not None]
+    return torch.stack(measured) if measured else None
 
 
 def _balancing_cure(arch: Architecture) -> str:
@@ -61,16 +74,18 @@ def _balancing_cure(arch: Architecture) -> str:
 
 
 def _collapse(seen: Sequence[Observation], layers: Sequence[int], top_k: int) -> str | None:
-    means = [each.experts_per_token for each in seen if each.experts_per_token is not None]
-    taken, experts = torch.stack(means).mean(0) if means else top_k, seen[0].counts.shape[-1]
-    counts = torch.stack([each.counts for each in seen]).sum(0)
-    in_use = entropy(counts / counts.sum(-1, keepdim=True)).exp()
-    affected = (in_use < taken + COLLAPSE * (experts - taken)) & (in_use < EVEN_ENOUGH * experts)
+    means = _stack_measured(each.experts_per_token for each in seen)
+    per_token = top_k if means is None else means.mean(0)
+    counts = torch.stack([each.counts for each in seen]).sum(0)  # [layers, experts]
+    num_experts = counts.shape[-1]
+    in_use = entropy(counts / counts.sum(-1, keepdim=True)).exp()  # the effective number of experts
+    is_few = in_use < per_token + COLLAPSE * (num_experts - per_token)
+    affected = is_few & (in_use < EVEN_ENOUGH * num_experts)
     if counts.mean() < ENOUGH_ASSIGNMENTS or not affected.any():
         return None
     return (
-        f"routing has collapsed in {_layers(affected, layers)}: in effect {in_use[affected].min():.1f} "
-        f"of {experts} experts do the work"
+        f"routing has collapsed in {_name_layers(affected, layers)}: in effect {in_use[affected].min():.1f} "
+        f"of {num_experts} experts do the work"
     )
 
 
@@ -80,27 +95,28 @@ def _dead_experts(seen: Sequence[Observation], layers: Sequence[int]) -> str | N
     if counts.mean() < ENOUGH_ASSIGNMENTS or not dead.any():
         return None
     return (
-        f"dead experts in {_layers(dead.any(-1), layers)}: {int(dead.sum())} of the model's {dead.numel()} "
-        f"get under {DEAD:.0%} of an even share"
+        f"dead experts in {_name_layers(dead.any(-1), layers)}: {int(dead.sum())} of the model's "
+        f"{dead.numel()} get under {DEAD:.0%} of an even share"
     )
 
 
-def _large_logits(seen: Sequence[Observation], layers: Sequence[int]) -> str | None:
-    affected = (torch.stack([each.largest_logit for each in seen]) > LARGE_LOGIT).all(0)
+def _exploding_logits(seen: Sequence[Observation], layers: Sequence[int]) -> str | None:
+    largest = torch.stack([each.largest_logit for each in seen])
+    affected = (largest > LARGE_LOGIT).all(0)
     if not affected.any():
         return None
     return (
-        f"router logits are exploding in {_layers(affected, layers)}: a token's largest averages "
-        f"{seen[-1].largest_logit[affected].max():.0f} in size"
+        f"router logits are exploding in {_name_layers(affected, layers)}: a token's largest averages "
+        f"{largest[-1][affected].max():.0f} in size"
     )
 
 
-def symptoms(seen: Observation, layers: Sequence[int], top_k: int) -> dict[str, str]:
-    """For a model that is not ours, where no setting of ours is a cure."""
+def symptoms(observation: Observation, layers: Sequence[int], top_k: int) -> dict[str, str]:
+    """The faults by name, without cures. It is for a model of transformers, which has none of our settings."""
     found = {
-        "collapse": _collapse([seen], layers, top_k),
-        "dead_experts": _dead_experts([seen], layers),
-        "exploding_logits": _large_logits([seen], layers),
+        "collapse": _collapse([observation], layers, top_k),
+        "dead_experts": _dead_experts([observation], layers),
+        "exploding_logits": _exploding_logits([observation], layers),
     }
     return {name: symptom for name, symptom in found.items() if symptom}
 
@@ -108,62 +124,80 @@ def symptoms(seen: Observation, layers: Sequence[int], top_k: int) -> dict[str, 
 def collapse(seen: Sequence[Observation], arch: Architecture) -> str | None:
     assert arch.moe is not None
     symptom = _collapse(seen, arch.moe_layers, arch.moe.top_k)
-    return symptom and f"{symptom}. {_balancing_cure(arch)}"
+    if symptom is None:
+        return None
+    return f"{symptom}. {_balancing_cure(arch)}"
 
 
 def dead_experts(seen: Sequence[Observation], arch: Architecture) -> str | None:
     symptom = _dead_experts(seen, arch.moe_layers)
-    return symptom and f"{symptom}. {_balancing_cure(arch)}"
+    if symptom is None:
+        return None
+    return f"{symptom}. {_balancing_cure(arch)}"
 
 
 def idle_layer(seen: Sequence[Observation], arch: Architecture) -> str | None:
-    means = [each.experts_per_token for each in seen if each.experts_per_token is not None]
-    if not means or not (affected := (torch.stack(means) < IDLE_LAYER).all(0)).any():
+    means = _stack_measured(each.experts_per_token for each in seen)
+    if means is None:
+        return None
+    affected = (means < IDLE_LAYER).all(0)
+    if not affected.any():
         return None
     return (
-        f"next to no token takes an expert in {_layers(affected, arch.moe_layers)}: "
+        f"next to no token takes an expert in {_name_layers(affected, arch.moe_layers)}: "
         f"{means[-1].min():.3f} each. Weaken what pushes the number down, or lower --model.optim.router_lr"
     )
 
 
 def zeroed_weights(seen: Sequence[Observation], arch: Architecture) -> str | None:
-    shares = [each.zeroed for each in seen if each.zeroed is not None]
-    if not (arch.has_own_router and shares) or not (affected := (torch.stack(shares) > ZEROED).all(0)).any():
+    shares = _stack_measured(each.zeroed for each in seen)
+    if shares is None or not arch.has_own_router:
+        return None
+    affected = (shares > ZEROED).all(0)
+    if not affected.any():
         return None
     return (
         f"the router gives a weight of 0 to up to {shares[-1].max():.0%} of its choices in "
-        f"{_layers(affected, arch.moe_layers)}. The figures leave those out, but they are computed, and "
+        f"{_name_layers(affected, arch.moe_layers)}. The figures leave those out, but they are computed, and "
         "balancers count them. Return -1 from `select` to leave a slot empty, and set "
         "--model.arch.moe.target_experts to the mean that you aim for"
     )
 
 
 def no_router_gradient(seen: Sequence[Observation], arch: Architecture) -> str | None:
-    norms = [each.router_grad_norm for each in seen if each.router_grad_norm is not None]
-    if not norms or not (affected := (torch.stack(norms) < NO_GRADIENT).all(0)).any():
+    norms = _stack_measured(each.router_grad_norm for each in seen)
+    if norms is None:
         return None
-    cure = (
-        "Set --model.arch.moe.router.renormalize=false"
-        if arch.moe and arch.moe.top_k == 1 and arch.moe.renormalizes
-        else "The chosen weights must depend on the logits: look for a detach, or for saturated scores"
-    )
-    return f"the router gets no gradient in {_layers(affected, arch.moe_layers)}, so it cannot learn. {cure}"
+    affected = (norms < NO_GRADIENT).all(0)
+    if not affected.any():
+        return None
+    if arch.moe and arch.moe.top_k == 1 and arch.moe.renormalizes:
+        cure = "Set --model.arch.moe.router.renormalize=false"
+    else:
+        cure = "The chosen weights must depend on the logits: look for a detach, or for saturated scores"
+    layers = _name_layers(affected, arch.moe_layers)
+    return f"the router gets no gradient in {layers}, so it cannot learn. {cure}"
 
 
 def exploding_logits(seen: Sequence[Observation], arch: Architecture) -> str | None:
-    symptom = _large_logits(seen, arch.moe_layers)
-    return symptom and (
+    symptom = _exploding_logits(seen, arch.moe_layers)
+    if symptom is None:
+        return None
+    return (
         f"{symptom}. Add --model.balancers.z=ZLoss, lower the learning rate, or raise "
         "--model.arch.moe.router.temperature"
     )
 
 
 def heavy_dropping(seen: Sequence[Observation], arch: Architecture) -> str | None:
-    shares = [each.dropped for each in seen if each.dropped is not None]
-    if not shares or not (affected := (torch.stack(shares) > HEAVY_DROPPING).all(0)).any():
+    shares = _stack_measured(each.dropped for each in seen)
+    if shares is None:
+        return None
+    affected = (shares > HEAVY_DROPPING).all(0)
+    if not affected.any():
         return None
     return (
-        f"heavy dropping in {_layers(affected, arch.moe_layers)}: up to {shares[-1].max():.0%} of the "
+        f"heavy dropping in {_name_layers(affected, arch.moe_layers)}: up to {shares[-1].max():.0%} of the "
         "assignments find their expert full. Raise --model.arch.moe.capacity_factor, or balance more strongly"
     )
 
@@ -188,3 +222,9 @@ RULES: tuple[Rule, ...] = (
     exploding_logits,
     auxiliary_dominates,
 )
+
+
+def diagnose(observation: Observation, arch: Architecture) -> dict[str, str]:
+    """The message of each fault that one observation shows, by the name of its rule."""
+    messages = {rule.__name__: rule([observation], arch) for rule in RULES}
+    return {name: message for name, message in messages.items() if message}

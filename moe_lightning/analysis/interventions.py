@@ -1,14 +1,16 @@
 """What routing is worth: the loss when the routers are overruled in all layers."""
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from moe_lightning.analysis.recording import Overrule, Recording, Track, losses, mean_loss, untracked
+from moe_lightning.analysis.recording import Overrule, Recording, losses, mean_loss
 from moe_lightning.analysis.routed_model import RoutedModel, Routes
 from moe_lightning.analysis.windows import Windows
 from moe_lightning.errors import UserError
+from moe_lightning.progress import Progress, no_progress
 
 
 def _generator(seed: int) -> torch.Generator:
@@ -16,7 +18,7 @@ def _generator(seed: int) -> torch.Generator:
 
 
 def random_experts(shape: torch.Size, num_experts: int, generator: torch.Generator) -> Tensor:
-    """[layers, tokens, top_k]: for each token, different experts with equal chances."""
+    """[layers, tokens, top_k]: for each token, distinct experts drawn with equal chances."""
     layers, tokens, top_k = shape
     draws = (torch.rand(tokens, num_experts, generator=generator) for _ in range(layers))
     return torch.stack([draw.topk(top_k).indices.int() for draw in draws])
@@ -24,61 +26,78 @@ def random_experts(shape: torch.Size, num_experts: int, generator: torch.Generat
 
 def randomised(learned: Recording, num_experts: int, seed: int) -> Recording:
     """The same weights, for experts drawn at random."""
+    # Sorted, so that the result does not depend on the order in which a router fills its slots.
+    learned = learned.sorted_by_weight()
     experts = random_experts(learned.experts.shape, num_experts, _generator(seed))
-    # Empty slots last, and the rest by weight, so that the order of a router's slots does not show.
-    order = learned.weights.where(learned.experts >= 0, -torch.inf).argsort(
-        dim=-1, descending=True, stable=True
-    )
-    filled = learned.experts.gather(-1, order) >= 0
-    return learned._replace(experts=experts.where(filled, -1), weights=learned.weights.gather(-1, order))
+    return learned._replace(experts=experts.where(learned.experts >= 0, -1))
 
 
 def shuffled(learned: Recording, seed: int) -> Recording:
-    """Each layer's routes, shuffled among tokens. Loads, pairings and weights all stay as they were."""
-    (layers, tokens, _), generator = learned.experts.shape, _generator(seed)
+    """Each layer's routes, shuffled among the tokens. Loads, pairings and weights all stay as they were."""
+    layers, tokens, _ = learned.experts.shape
+    generator = _generator(seed)
+    rows = torch.arange(layers)[:, None]
     order = torch.stack([torch.randperm(tokens, generator=generator) for _ in range(layers)])
-    at = torch.arange(layers)[:, None], order
     return learned._replace(
-        experts=learned.experts[at], weights=learned.weights[at], passthrough=learned.passthrough[at]
+        experts=learned.experts[rows, order],
+        weights=learned.weights[rows, order],
+        passthrough=learned.passthrough[rows, order],
     )
 
 
 def replaying(forced: Recording) -> Overrule:
-    def overrule(layer: int, now: slice, routes: Routes) -> Routes:
+    """Makes the model follow the routes of `forced`."""
+
+    def overrule(layer: int, tokens: slice, routes: Routes) -> Routes:
         return routes._replace(
-            experts=forced.experts[layer, now],
-            weights=forced.weights[layer, now],
-            passthrough=forced.passthrough[layer, now],
+            experts=forced.experts[layer, tokens],
+            weights=forced.weights[layer, tokens],
+            passthrough=forced.passthrough[layer, tokens],
         )
 
     return overrule
 
 
 def other_top_ks(model: RoutedModel) -> list[int]:
+    """The values of top_k that are worth trying: 1, half, one less, one more, and double."""
     near = {1, model.top_k // 2, model.top_k - 1, model.top_k + 1, 2 * model.top_k} - {model.top_k}
     return sorted(top_k for top_k in near if 1 <= top_k <= model.reachable_experts)
 
 
 def follows_top_k(model: RoutedModel, top_k: int) -> bool:
-    """A router may have its number of experts built in."""
+    """Whether the routers take `top_k` experts when asked to. A router may have its number built in."""
     slots: set[int] = set()
+
+    def count_slots(_layer: int, _tokens: slice, routes: Routes) -> None:
+        slots.add(routes.experts.shape[1])
+
     one_token = Windows(torch.zeros(1, 1, dtype=torch.long))
     try:
         with model.with_top_k(top_k):
-            losses(model, one_token, lambda _layer, _now, routes: slots.add(routes.experts.shape[1]))
+            losses(model, one_token, count_slots)
     except (UserError, RuntimeError, ValueError, IndexError, AssertionError):
         return False
     return slots == {top_k}
 
 
+def _loss_with_top_k(model: RoutedModel, windows: Windows, top_k: int) -> float:
+    with model.with_top_k(top_k):
+        return mean_loss(model, windows)
+
+
 def intervene(
-    model: RoutedModel, windows: Windows, learned: Recording, seed: int, track: Track = untracked
+    model: RoutedModel, windows: Windows, learned: Recording, seed: int, progress: Progress = no_progress
 ) -> dict[str, float]:
-    """The loss on `windows`, by intervention. `learned` is their recording."""
-    forced = {"random": randomised(learned, model.num_experts, seed), "shuffled": shuffled(learned, seed)}
-    top_ks = {f"top_{top_k}": top_k for top_k in other_top_ks(model) if follows_top_k(model, top_k)}
+    """The loss on `windows` under each intervention, by its name. `learned` is their recording."""
+    measures: dict[str, Callable[[], float]] = {
+        "random": partial(mean_loss, model, windows, replaying(randomised(learned, model.num_experts, seed))),
+        "shuffled": partial(mean_loss, model, windows, replaying(shuffled(learned, seed))),
+    }
+    for top_k in other_top_ks(model):
+        if follows_top_k(model, top_k):
+            measures[f"top_{top_k}"] = partial(_loss_with_top_k, model, windows, top_k)
+
     found = {"learned": learned.loss}
-    for name in track([*forced, *top_ks], "overruling the routers"):
-        with model.with_top_k(top_ks[name]) if name in top_ks else nullcontext():
-            found[name] = mean_loss(model, windows, replaying(forced[name]) if name in forced else None)
+    for name, measure in progress(measures.items(), "overruling the routers"):
+        found[name] = measure()
     return found

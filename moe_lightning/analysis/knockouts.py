@@ -5,19 +5,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_lightning.analysis.recording import Overrule, Recording, Track, losses, record, untracked
+from moe_lightning.analysis.recording import Overrule, Recording, losses, record
 from moe_lightning.analysis.routed_model import RoutedModel, Routes
 from moe_lightning.analysis.windows import Windows
+from moe_lightning.progress import Progress, no_progress
 
-STRETCHES = 16  # of the text. Neighbouring tokens rise and fall together, so they are no separate trials
-CLEAR = 2  # standard errors
+# The losses of neighbouring tokens are correlated, so the standard error is taken over blocks of the text.
+BLOCKS = 16
+CLEAR_STANDARD_ERRORS = 2  # an increase that is further from 0 counts as clear
 
 
 class Knockouts(NamedTuple):
     loss: float  # with every expert
     increase: Tensor  # [layers, experts]; NaN where not measured
     standard_error: Tensor  # [layers, experts]
-    chosen: int  # the experts that some token chose
+    chosen: int  # the number of experts that some token chose
 
     @property
     def measured(self) -> int:
@@ -25,17 +27,17 @@ class Knockouts(NamedTuple):
 
     @property
     def clear(self) -> int:
-        return int((self.increase.abs() > CLEAR * self.standard_error).sum())
+        return int((self.increase.abs() > CLEAR_STANDARD_ERRORS * self.standard_error).sum())
 
     @property
     def too_noisy(self) -> bool:
-        return 2 * self.clear < max(1, self.measured)
+        return self.clear == 0 or self.clear < self.measured / 2
 
 
 def knocked_out(layer: int, expert: int) -> Overrule:
     """One expert of the `layer`-th MoE layer outputs zero, and its tokens are not rerouted."""
 
-    def silence(index: int, _now: slice, routes: Routes) -> Routes | None:
+    def silence(index: int, _tokens: slice, routes: Routes) -> Routes | None:
         if index != layer:
             return None
         return routes._replace(weights=routes.weights.masked_fill(routes.experts == expert, 0.0))
@@ -44,34 +46,39 @@ def knocked_out(layer: int, expert: int) -> Overrule:
 
 
 def heaviest_first(learned: Recording, num_experts: int) -> list[tuple[int, int]]:
-    """Layer and expert: each layer's with the largest sum of weights, then each layer's second, and so on.
+    """Pairs of layer and expert: first each layer's most heavily weighted, then each one's second, and so on.
 
     An expert that no token chose is left out.
     """
-    sums = torch.zeros(len(learned.experts), num_experts, dtype=torch.float64).scatter_add_(
-        1, learned.experts.flatten(1).long().clamp(min=0), learned.weights.flatten(1).abs().double()
-    )
+    experts = learned.experts.flatten(1).long().clamp(min=0)  # an empty slot adds a weight of 0 to expert 0
+    weights = learned.weights.flatten(1).abs().double()
+    sums = torch.zeros(len(experts), num_experts, dtype=torch.float64)
+    sums.scatter_add_(1, experts, weights)
     ranks = sums.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
     chosen = [(layer, expert) for layer, expert in sums.nonzero().tolist()]
-    return sorted(chosen, key=lambda at: (int(ranks[at]), -float(sums[at])))
+    return sorted(chosen, key=lambda pair: (int(ranks[pair]), -float(sums[pair])))
 
 
 def standard_error(values: Tensor) -> float:
-    """Of their mean, from the means of consecutive stretches."""
+    """The standard error of their mean, from the means of consecutive blocks."""
     if len(values) < 2:
         return torch.nan
-    means = torch.stack([part.mean() for part in values.tensor_split(min(STRETCHES, len(values)))])
+    blocks = values.tensor_split(min(BLOCKS, len(values)))
+    means = torch.stack([block.mean() for block in blocks])
     return float(means.std() / len(means) ** 0.5)
 
 
 def knock_out(
-    model: RoutedModel, windows: Windows, budget: int | None = None, track: Track = untracked
+    model: RoutedModel, windows: Windows, budget: int | None = None, progress: Progress = no_progress
 ) -> Knockouts:
-    """Each knock-out is a pass over `windows`. There are as many as `budget` tokens allow."""
+    """Each knock-out is a pass over `windows`. There are as many as a `budget` of tokens allows."""
     learned = record(model, windows)
     chosen = heaviest_first(learned, model.num_experts)
-    increase, error = torch.full((2, len(model.layers), model.num_experts), torch.nan, dtype=torch.float64)
-    for at in track(chosen[: budget and budget // windows.tokens], "knocking out experts"):
-        rises = losses(model, windows, knocked_out(*at)) - learned.losses
-        increase[at], error[at] = rises.mean(), standard_error(rises)
+    affordable = chosen if budget is None else chosen[: budget // windows.tokens]
+    increase = torch.full((len(model.layers), model.num_experts), torch.nan, dtype=torch.float64)
+    error = increase.clone()
+    for layer, expert in progress(affordable, "knocking out experts"):
+        rises = losses(model, windows, knocked_out(layer, expert)) - learned.losses
+        increase[layer, expert] = rises.mean()
+        error[layer, expert] = standard_error(rises)
     return Knockouts(learned.loss, increase, error, len(chosen))

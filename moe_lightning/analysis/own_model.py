@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from moe_lightning.analysis.health import RULES, Observation
+from moe_lightning.analysis.health import Observation, diagnose
 from moe_lightning.analysis.routed_model import Hook, Routes
 from moe_lightning.analysis.similarity import expert_similarity
 from moe_lightning.analysis.windows import Windows
@@ -16,15 +16,19 @@ from moe_lightning.model.transformer import CausalLM
 
 
 def _after_router(
-    hook: Hook, layer: int, _: nn.Module, args: tuple[Tensor, ...], routing: Routing
+    hook: Hook, layer: int, _router: nn.Module, args: tuple[Tensor, ...], routing: Routing
 ) -> Routing:
-    experts = routing.experts if routing.empty is None else routing.experts.masked_fill(routing.empty, -1)
+    """A forward hook that shows a router's choice to `hook`, and follows its answer."""
+    experts = routing.experts
+    if routing.empty is not None:
+        experts = experts.masked_fill(routing.empty, -1)
     routes = Routes(args[0], experts, routing.weights, routing.passthrough, routing.logits, routing.probs)
-    if (wanted := hook(layer, routes)) is None:
+    wanted = hook(layer, routes)
+    if wanted is None:
         return routing
     empty = wanted.experts < 0
     return routing._replace(
-        experts=routing.experts.where(empty, wanted.experts),
+        experts=routing.experts.where(empty, wanted.experts),  # in a Routing, an empty slot has a valid index
         weights=wanted.weights,
         empty=empty,
         passthrough=wanted.passthrough,
@@ -35,8 +39,11 @@ class OwnModel:
     def __init__(self, model: CausalLM, context_length: int | None = None) -> None:
         moe = model.arch.moe
         assert moe is not None
-        self.model, self.router = model, moe.router.class_path
-        self.layers, self.num_experts, self.top_k = list(model.arch.moe_layers), moe.num_experts, moe.top_k
+        self.model = model
+        self.router = moe.router.class_path
+        self.layers = list(model.arch.moe_layers)
+        self.num_experts = moe.num_experts
+        self.top_k = moe.top_k
         self.reachable_experts = moe.num_experts // moe.router.groups * moe.router.top_groups
         self.context_length = context_length or model.arch.context_length
 
@@ -71,5 +78,5 @@ class OwnModel:
     def similarity(self, layer: int, inputs: Tensor) -> Tensor:
         return expert_similarity(self.model.moe_layers()[layer].experts, inputs)
 
-    def diagnose(self, seen: Observation) -> dict[str, str]:
-        return {rule.__name__: message for rule in RULES if (message := rule([seen], self.model.arch))}
+    def diagnose(self, observation: Observation) -> dict[str, str]:
+        return diagnose(observation, self.model.arch)

@@ -1,6 +1,5 @@
-"""The routes of the probe batch over training, as a run keeps them. docs/analysis.md has the format."""
+"""The routes of the probe batch over training, as a run keeps them. See docs/reference/formats.md."""
 
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,10 +9,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from moe_lightning.errors import SetupWarning
+from moe_lightning.errors import warn
 from moe_lightning.runs.atomic import replacing
 
-FORMAT_VERSION = 2  # version 1 had no empty slots
+FORMAT_VERSION = 2
 
 
 class ProbeRoutes(NamedTuple):
@@ -37,8 +36,8 @@ class ProbeStore:
 
     def write(self, routes: ProbeRoutes) -> None:
         self.folder.mkdir(exist_ok=True)
-        narrow = torch.int8 if routes.experts.max() < 128 else torch.int32
-        tensors = {"input_ids": routes.input_ids.int(), "experts": routes.experts.to(narrow)}
+        dtype = torch.int8 if routes.experts.max() < 128 else torch.int32
+        tensors = {"input_ids": routes.input_ids.int(), "experts": routes.experts.to(dtype)}
         with replacing(self.path(routes.step)) as file:
             file.write(save(tensors, {"format_version": str(FORMAT_VERSION)}))
 
@@ -49,19 +48,21 @@ class ProbeStore:
                 self.path(later).unlink()
 
     def read(self, until: int) -> Iterator[ProbeRoutes]:
-        """In order of step. A file that cannot be read is skipped with a warning."""
+        """The probes up to that step, in order. A file that cannot be read is skipped with a warning."""
         for step in self.steps():
             if step > until:
                 break
             try:
-                with safe_open(self.path(step), "pt") as file:
-                    if (version := (file.metadata() or {}).get("format_version")) not in ("1", "2"):
-                        raise ValueError(
-                            f"format version {version}; this release reads up to {FORMAT_VERSION}"
-                        )
-                    tensors = file.get_tensor("input_ids").long(), file.get_tensor("experts").int()
+                routes = self._read_step(step)
             except (SafetensorError, OSError, ValueError) as error:
-                message = f"{self.path(step)} cannot be read, and is left out ({error})"
-                warnings.warn(message, SetupWarning, stacklevel=2)
+                warn(f"{self.path(step)} cannot be read, and is left out ({error})")
             else:
-                yield ProbeRoutes(step, *tensors)
+                yield routes
+
+    def _read_step(self, step: int) -> ProbeRoutes:
+        with safe_open(self.path(step), "pt") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get("format_version", "unknown")
+            if not version.isdecimal() or int(version) > FORMAT_VERSION:
+                raise ValueError(f"format version {version}; this release reads up to {FORMAT_VERSION}")
+            return ProbeRoutes(step, file.get_tensor("input_ids").long(), file.get_tensor("experts").int())

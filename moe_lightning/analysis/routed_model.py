@@ -21,8 +21,8 @@ class Routes(NamedTuple):
     probs: Tensor | None = None  # [tokens, experts]
 
 
-# Gets an index into `layers`, and that layer's routes for the batch flattened row by row. It may return
-# them with other `experts`, `weights` or `passthrough`, which the layer then follows.
+# A hook gets an index into `layers`, and that layer's routes for the batch, flattened row by row. It may
+# return them with other `experts`, `weights` or `passthrough`, which the layer then follows.
 Hook = Callable[[int, Routes], Routes | None]
 
 
@@ -30,18 +30,18 @@ class RoutedModel(Protocol):
     layers: list[int]  # the blocks that have experts
     num_experts: int
     top_k: int
-    reachable_experts: int  # by one token: fewer than all if it must keep to some groups
+    reachable_experts: int  # the most that one token can take: not all, if it must keep to some groups
     context_length: int
-    router: str  # its name
+    router: str  # the name of its class
 
     def token_losses(self, batch: Windows, hook: Hook) -> Tensor | None:
-        """One pass: the loss as [windows, time], 0 where no target is scored. None without targets."""
+        """Run the model once. Returns the loss as [windows, time], 0 where unscored, or None without targets."""
 
     def with_top_k(self, top_k: int) -> AbstractContextManager[None]:
-        """Ask the routers for this many experts. They may not listen."""
+        """Ask the routers for this many experts. A router with its number built in ignores that."""
 
     def similarity(self, layer: int, inputs: Tensor) -> Tensor:
         """[i, j]: the cosine of two experts' outputs on the same `inputs`."""
 
-    def diagnose(self, seen: Observation) -> dict[str, str]:
+    def diagnose(self, observation: Observation) -> dict[str, str]:
         """The message of each fault in routing, by name."""

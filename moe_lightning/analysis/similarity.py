@@ -1,4 +1,4 @@
-"""How alike two experts' outputs are. Weights would not tell: reordering hidden units changes them."""
+"""How alike two experts' outputs are. Their weights cannot be compared: hidden units have no order."""
 
 import torch
 import torch.nn.functional as F
@@ -25,11 +25,10 @@ def expert_similarity(experts: FeedForward, inputs: Tensor) -> Tensor:
     stack = experts.w_in
     results = torch.zeros(len(stack), inputs.numel(), device=inputs.device, dtype=torch.float32)
     if not is_sharded(stack) or is_first_copy(stack):
-        held = [local(part) for part in (experts.w_in, experts.w_out, experts.b_in, experts.b_out)]
+        local_parts = [local(part) for part in (experts.w_in, experts.w_out, experts.b_in, experts.b_out)]
         for row, result in enumerate(results[local_rows(stack)]):
-            network = FeedForwardWeights._make(
-                [*(part if part is None else part[row] for part in held), experts.activation, 0.0, 0.0]
-            )
+            parts = [None if part is None else part[row] for part in local_parts]
+            network = FeedForwardWeights._make([*parts, experts.activation, 0.0, 0.0])  # without dropout
             result.copy_(feed_forward(inputs.float(), network.to(torch.float32)).flatten())
     if is_sharded(stack):
         sum_over_processes(results)

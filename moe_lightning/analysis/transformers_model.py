@@ -1,7 +1,8 @@
 """A model of transformers, as a RoutedModel, with no code for any one family.
 
 Nearly all families call `experts(hidden_states, top_k_index, top_k_weights)`, and a hook before that call
-sees and overrules the routing. Their routers are less alike, so what we take from one is first tried out.
+sees and overrules the routing. Their routers differ more, so a trial pass checks whether what a router
+returns really is its logits.
 """
 
 import inspect
@@ -9,7 +10,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -32,7 +32,7 @@ TRIAL_TOKENS = 16
 
 
 def find_experts(model: nn.Module) -> dict[nn.Module, str]:
-    """The modules that take the shared call, and their names. The model may be on the meta device."""
+    """The modules that are called in that way, and their names. The model may be on the meta device."""
     return {
         module: name
         for name, module in model.named_modules()
@@ -42,54 +42,86 @@ def find_experts(model: nn.Module) -> dict[nn.Module, str]:
     }
 
 
-def score_behind(routes: list[Routes], num_experts: int) -> Score | None:
-    """The score of the logits to which each token's weights are proportional.
+def _misfit(score: Score, routes: Routes) -> Tensor:
+    """How far the weights are from being proportional to the scores of the logits. 0 if they are."""
+    assert routes.logits is not None
+    scores = score(routes.logits.float()).gather(-1, routes.experts)
+    log_ratios = (routes.weights.float() / scores).log()  # [tokens, top_k]
+    # Each token may have its own factor. But any single weight would fit that, so then all must share one.
+    dim = 1 if log_ratios.shape[1] > 1 else 0
+    return (log_ratios - log_ratios.mean(dim, keepdim=True)).abs().mean()
+
+
+def find_score(trial: list[Routes], num_experts: int) -> Score | None:
+    """The function of the logits to which each token's weights are proportional.
 
     None if there is none: then the router scores in its own way, or what it returns is not its logits.
     """
-    if any(each.logits is None or each.logits.shape != (len(each.experts), num_experts) for each in routes):
-        return None
-    errors = {}
-    for score in SCORES:
-        deviations = []
-        for each in routes:
-            assert each.logits is not None
-            ratios = (each.weights.float() / score(each.logits.float()).gather(-1, each.experts)).log()
-            # A lone weight says nothing of its token, so then all tokens must have the same factor.
-            deviations.append((ratios - ratios.mean(-1 if ratios.shape[1] > 1 else 0, True)).abs().mean())
-        errors[score] = float(torch.stack(deviations).max().nan_to_num(torch.inf))
-    best = min(errors, key=errors.__getitem__)
-    return best if errors[best] < max(1e-5, torch.finfo(routes[0].inputs.dtype).eps) else None
+    for routes in trial:
+        if routes.logits is None or routes.logits.shape != (len(routes.experts), num_experts):
+            return None
+
+    def worst_misfit(score: Score) -> float:
+        misfits = torch.stack([_misfit(score, routes) for routes in trial])
+        return float(misfits.max().nan_to_num(torch.inf))
+
+    best = min(SCORES, key=worst_misfit)
+    tolerance = max(1e-5, torch.finfo(trial[0].inputs.dtype).eps)
+    return best if worst_misfit(best) < tolerance else None
 
 
 class TransformersModel:
     def __init__(self, model: "PreTrainedModel", context_length: int) -> None:
-        self.model, self.context_length = model, context_length
+        self.model = model
+        self.context_length = context_length
         self._names = find_experts(model)
         self._score: Score | None = None
-        self._called: list[nn.Module] = []  # in the latest pass. A looped model calls a module several times
+        self._called: list[Any] = []  # the experts of the latest pass. A looped model calls one several times
+
+        trial = self._trial_pass()
+        self.num_experts = int(self._called[0].num_experts)
+        self.top_k = trial[0].experts.shape[1]
+        self._score = find_score(trial, self.num_experts)
+        self.layers = self._layer_numbers()
+        self.router = self._router_name()
+        self.reachable_experts = self._reachable_experts()
+
+    def _trial_pass(self) -> list[Routes]:
+        """Each layer's routes for a few tokens. Refuses a model whose layers are not all alike."""
         trial: list[Routes] = []
-        ids = torch.arange(TRIAL_TOKENS)[None, :context_length]
-        self.token_losses(Windows(ids), lambda _, routes: trial.append(routes))
-        calls = zip(self._called, trial, strict=True)
-        sizes = {(int(module.num_experts), routes.experts.shape[1]) for module, routes in calls}  # type: ignore[arg-type]
-        if len(sizes) != 1 or any(len(routes.experts) != ids.numel() for routes in trial):
+        ids = torch.arange(min(TRIAL_TOKENS, self.context_length))[None]
+        self.token_losses(Windows(ids), lambda _layer, routes: trial.append(routes))
+        expert_counts = {int(experts.num_experts) for experts in self._called}
+        top_ks = {routes.experts.shape[1] for routes in trial}
+        routes_all_tokens = all(len(routes.experts) == ids.numel() for routes in trial)
+        if len(expert_counts) != 1 or len(top_ks) != 1 or not routes_all_tokens:
             raise UserError(
-                f"analyze cannot read this {model.config.model_type} model: its MoE layers must each route "
-                "every token of a text, and agree in their number of experts and their top_k"
+                f"analyze cannot read this {self.model.config.model_type} model: its MoE layers must each "
+                "route every token of a text, and agree in their number of experts and their top_k"
             )
-        ((self.num_experts, self.top_k),) = sizes
-        self._score = score_behind(trial, self.num_experts)
-        blocks = [re.search(r"\.(\d+)\.", self._names[module]) for module in self._called]
-        numbers = [int(block[1]) for block in blocks if block]
-        self.layers = numbers if len(set(numbers)) == len(trial) else list(range(len(trial)))
-        first = self._called[0]
-        self.router = type(self._router_of(first) or self._block_of(first)).__name__
-        config = model.config.get_text_config()
-        groups, chosen = (getattr(config, name, None) or 0 for name in ("n_group", "topk_group"))
-        self.reachable_experts = (
-            self.num_experts // groups * chosen if groups and chosen else self.num_experts
-        )
+        return trial
+
+    def _layer_numbers(self) -> list[int]:
+        """The numbers in the modules' names, if each call has its own. Otherwise the calls are counted."""
+        matches = [re.search(r"\.(\d+)\.", self._names[experts]) for experts in self._called]
+        numbers = [int(match[1]) for match in matches if match]
+        if len(set(numbers)) == len(self._called):
+            return numbers
+        return list(range(len(self._called)))
+
+    def _router_name(self) -> str:
+        router = self._router_of(self._called[0])
+        if router is None:
+            router = self._block_of(self._called[0])
+        return type(router).__name__
+
+    def _reachable_experts(self) -> int:
+        config = self.model.config.get_text_config()
+        groups = getattr(config, "n_group", None)
+        top_groups = getattr(config, "topk_group", None)
+        if groups and top_groups:
+            return self.num_experts // groups * top_groups
+        return self.num_experts
 
     def _block_of(self, experts: nn.Module) -> nn.Module:
         return self.model.get_submodule(self._names[experts].removesuffix(".experts"))
@@ -98,30 +130,40 @@ class TransformersModel:
         parts = dict(self._block_of(experts).named_children())
         return parts.get("router", parts.get("gate"))
 
+    def _routes(self, args: tuple[Tensor, ...], router_output: Any) -> Routes:
+        """From the arguments of a call of the experts, and what their router returned before it."""
+        inputs, experts, weights = (argument.flatten(0, -2) for argument in args)
+        if not isinstance(router_output, Tensor):
+            return Routes(inputs, experts, weights)
+        logits = router_output.flatten(0, -2).float()
+        probs = None if self._score is None else normalize(self._score(logits))
+        return Routes(inputs, experts, weights, logits=logits, probs=probs)
+
     @torch.no_grad()
     def token_losses(self, batch: Windows, hook: Hook) -> Tensor | None:
-        batch, layer, self._called = batch.to(self.model.device), count(), []
-        logits: dict[nn.Module, Any] = {}
+        batch = batch.to(self.model.device)
+        self._called = []
+        router_outputs: dict[nn.Module, Any] = {}  # by the experts that they are for
 
-        def after_router(experts: nn.Module, _router: nn.Module, _args: Any, output: Any) -> None:
-            logits[experts] = output[0] if isinstance(output, tuple) else output
+        def after_router(module: nn.Module, _router: nn.Module, _args: Any, output: Any) -> None:
+            router_outputs[module] = output[0] if isinstance(output, tuple) else output
 
         def before_experts(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+            layer = len(self._called)
             self._called.append(module)
-            x, experts, weights = (each.flatten(0, -2) for each in args)
-            routes = Routes(x, experts, weights)
-            if isinstance(found := logits.pop(module, None), Tensor):
-                found = found.flatten(0, -2).float()
-                routes = routes._replace(logits=found, probs=self._score and normalize(self._score(found)))
-            if (wanted := hook(next(layer), routes)) is None:
+            routes = self._routes(args, router_outputs.pop(module, None))
+            wanted = hook(layer, routes)
+            if wanted is None:
                 return None
-            experts = experts.where(wanted.experts < 0, wanted.experts)  # an empty slot has no weight
+            # An empty slot needs a valid index. Any will do, since its weight is 0.
+            experts = routes.experts.where(wanted.experts < 0, wanted.experts)
             return args[0], experts.view_as(args[1]), wanted.weights.view_as(args[2])
 
         with ExitStack() as hooks:
             for module in self._names:
                 hooks.enter_context(module.register_forward_pre_hook(before_experts))
-                if (router := self._router_of(module)) is not None:
+                router = self._router_of(module)
+                if router is not None:
                     hooks.enter_context(router.register_forward_hook(partial(after_router, module)))
             output = self.model(input_ids=batch.input_ids.clamp(min=0), use_cache=False)
         if batch.targets is None:
@@ -143,10 +185,11 @@ class TransformersModel:
 
     @torch.no_grad()
     def similarity(self, layer: int, inputs: Tensor) -> Tensor:
+        # Each expert gets all of the inputs, with a weight of 1.
         experts = torch.arange(self.num_experts).repeat_interleave(len(inputs))[:, None].to(inputs.device)
         x = inputs.repeat(self.num_experts, 1)
         outputs = self._called[layer](x, experts, x.new_ones(experts.shape))
         return cosines(outputs.reshape(self.num_experts, -1).float())
 
-    def diagnose(self, seen: Observation) -> dict[str, str]:
-        return symptoms(seen, self.layers, self.top_k)
+    def diagnose(self, observation: Observation) -> dict[str, str]:
+        return symptoms(observation, self.layers, self.top_k)

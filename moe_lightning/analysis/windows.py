@@ -1,5 +1,6 @@
 """The fixed windows of text on which a model is analysed."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from moe_lightning.data.tokenize.marks import IGNORED_TARGET, inputs_and_targets
 from moe_lightning.data.windows import ValidationWindows
 
 PADDING = IGNORED_TARGET
-TOKENS_PER_BATCH = 2048  # not the run's batch size, so that no result depends on that
+TOKENS_PER_BATCH = 2048  # fixed, so that no result depends on the run's batch size
 
 
 def evenly(count: int, wanted: int) -> Tensor:
@@ -24,6 +25,10 @@ def evenly(count: int, wanted: int) -> Tensor:
 def padded(rows: Sequence[Sequence[int] | np.ndarray]) -> Tensor:
     tensors = [torch.from_numpy(np.array(row, np.int64)) for row in rows]
     return pad_sequence(tensors, batch_first=True, padding_value=PADDING)
+
+
+def longest_window(validation: ValidationWindows) -> int:
+    return int(validation.spans[:, 2].max())
 
 
 class Windows(NamedTuple):
@@ -39,10 +44,14 @@ class Windows(NamedTuple):
         cls, validation: ValidationWindows, tokens: int | None = None, document_end: int | None = None
     ) -> "Windows":
         """All of a validation set, or whole windows from all over it that come to about `tokens`."""
-        longest = int(validation.spans[:, 2].max())
-        chosen = evenly(len(validation), len(validation) if tokens is None else -(-tokens // longest))
-        sources, marked = zip(*(validation.marked(n) for n in chosen.tolist()), strict=True)
-        rows = [inputs_and_targets(row, document_end) for row in marked]
+        count = len(validation)
+        wanted = count if tokens is None else math.ceil(tokens / longest_window(validation))
+        sources = []
+        rows = []
+        for index in evenly(count, wanted).tolist():
+            source, marked = validation.marked(index)
+            sources.append(source)
+            rows.append(inputs_and_targets(marked, document_end))
         fields = {name: padded([row[name] for row in rows]) for name in rows[0]}
         return cls(**fields, sources=torch.tensor(sources))
 
@@ -62,9 +71,9 @@ class Windows(NamedTuple):
     def batches(self) -> list["Windows"]:
         rows = max(1, TOKENS_PER_BATCH // self.input_ids.shape[1])
         return [
-            Windows._make(field if field is None else field[start : start + rows] for field in self)
+            Windows._make(None if field is None else field[start : start + rows] for field in self)
             for start in range(0, len(self.input_ids), rows)
         ]
 
     def to(self, device: torch.device) -> "Windows":
-        return Windows._make(field if field is None else field.to(device) for field in self)
+        return Windows._make(None if field is None else field.to(device) for field in self)

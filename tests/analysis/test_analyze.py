@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from moe_lightning import UserError, load
+from moe_lightning.analysis import effort
 from moe_lightning.cli import run
-from moe_lightning.commands import analyze as command
 from moe_lightning.runs.checkpoint import checkpoint_contents, write_file
 from tests.readers import summary
 
@@ -162,8 +162,8 @@ def test_it_shows_which_tokens_take_many_experts_and_which_few(fit_small, analyz
 def test_a_large_model_gets_fewer_tokens_and_says_what_its_knock_outs_miss(
     trained, analyze, small_corpus, monkeypatch, capsys
 ):
-    monkeypatch.setattr(command, "LARGE_MODEL", 0)
-    monkeypatch.setattr(command, "FOR_LARGE", command.Effort(320, 64, 32, 100))
+    monkeypatch.setattr(effort, "LARGE_MODEL", 0)
+    monkeypatch.setattr(effort, "FOR_LARGE", effort.Effort(320, 64, 32, 100))
     found = analyze(trained, "--sources", str(small_corpus))
     assert (found["val_tokens"], found["intervention_tokens"]) == (320, 64)
     assert found["val_loss"] != found["interventions"]["learned"]

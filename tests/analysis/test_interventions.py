@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moe_lightning.analysis import interventions, knockouts, report, windows
+from moe_lightning.analysis import figures, interventions, knockouts, windows
 from moe_lightning.analysis.own_model import OwnModel
 from moe_lightning.analysis.probes import ProbeRoutes
 from moe_lightning.analysis.recording import mean_loss, record
@@ -82,13 +82,13 @@ def test_routing_is_worth_nothing_among_copies_of_one_expert():
 def test_a_knock_out_is_a_zeroed_expert():
     model = build()
     model.moe_layers()[0].router.selection_bias[3] = -10
-    found = report.describe_knockouts(OwnModel(model), WINDOWS)
-    assert found["increase"][0][3] is None
+    found = figures.describe_knockouts(OwnModel(model), WINDOWS)
+    assert found.increase[0][3] is None
     for layer, expert in ((0, 1), (1, 2)):
         zeroed = copy.deepcopy(model)
         zeroed.moe_layers()[layer].experts.w_out.data[expert] = 0
-        assert found["val_loss"] + found["increase"][layer][expert] == plain_loss(zeroed)
-        assert abs(found["increase"][layer][expert]) > 1e-3
+        assert found.val_loss + found.increase[layer][expert] == plain_loss(zeroed)
+        assert abs(found.increase[layer][expert]) > 1e-3
 
 
 def test_a_budget_goes_to_the_most_heavily_weighted_expert_of_each_layer():
@@ -143,7 +143,7 @@ def test_saturation_is_against_the_models_own_routes():
         ProbeRoutes(40, WINDOWS.input_ids, others),  # later than the checkpoint
     ]
     expected = {"steps": [10, 20, 30], "layers": [[0, 0.5, 1], [0, 1, 1]], "chance": 0.5}
-    assert report.saturation(OwnModel(model), 30, probes) == expected
+    assert vars(figures.saturation(OwnModel(model), 30, probes)) == expected
 
 
 @pytest.mark.parametrize("moe", [{"zero_experts": 2}, {"router": RouterConfig("ReLURouter")}])

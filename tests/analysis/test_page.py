@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from moe_lightning.analysis import page as pages
+from moe_lightning.analysis import transformers_model
 from moe_lightning.analysis.spelling import visible
 from moe_lightning.cli import run
 from moe_lightning.data.tokenize.tokenizers import train_bpe
@@ -247,10 +249,14 @@ def test_a_knock_out_stands_beside_its_base_and_its_noise(deep, show):
     assert f"{rise:+.4f} ± {error:.4f}" in page.inner_text(f"tr:has(#row-{expert})")
 
 
-def test_what_is_left_out_is_said_and_has_no_column(deep, show, tmp_path, monkeypatch):
+def test_what_is_left_out_is_said_and_has_no_column(show, analyze, small_corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "MAX_PAIRS", 1)
-    changes = {"left_out": {"router_logits": "the logits"}, "report": str(tmp_path / "page.html")}
-    written = pages.write(tmp_path / "page.html", deep | changes)
+    monkeypatch.setattr(transformers_model, "SCORES", (torch.exp2,))  # so that none explains the weights
+    save(build("granitemoe"), tmp_path)
+    flags = ["--data.val_tokens=64", "--knockout_tokens=0", f"--output={tmp_path}/page.html"]
+    written = analyze(tmp_path, "--context_length=32", *flags, "--sources", str(small_corpus))
     page = show(written)
-    assert "Left out: the logits" in page.inner_text("header") and "The JSON has" in page.inner_text("#pairs")
-    assert "logit" not in page.inner_text("#layer-table") and written["layers"][0]["similarity"]
+    assert "Left out: router entropy and largest logit" in page.inner_text("header")
+    assert "The JSON has" in page.inner_text("#pairs")
+    assert "logit" not in page.inner_text("#layer-table")
+    assert written["layers"][0]["similarity"]
