@@ -112,7 +112,7 @@ def _exploding_logits(seen: Sequence[Observation], layers: Sequence[int]) -> str
 
 
 def symptoms(observation: Observation, layers: Sequence[int], top_k: int) -> dict[str, str]:
-    """The faults by name, without cures. It is for a model of transformers, which has none of our settings."""
+    """The faults by name, without cures. A model of transformers has none of our settings."""
     found = {
         "collapse": _collapse([observation], layers, top_k),
         "dead_experts": _dead_experts([observation], layers),

@@ -35,7 +35,7 @@ class RoutedModel(Protocol):
     router: str  # the name of its class
 
     def token_losses(self, batch: Windows, hook: Hook) -> Tensor | None:
-        """Run the model once. Returns the loss as [windows, time], 0 where unscored, or None without targets."""
+        """One pass. Returns the loss as [windows, time], 0 where unscored, or None without targets."""
 
     def with_top_k(self, top_k: int) -> AbstractContextManager[None]:
         """Ask the routers for this many experts. A router with its number built in ignores that."""

@@ -59,7 +59,7 @@ def make_parser() -> Parser:
         "--precision",
         default="auto",
         choices=["auto", "float32", "bfloat16", "float16"],
-        help="The precision of a transformers model. auto takes the stored one, or float32 if that is faster.",
+        help="The precision of a transformers model. auto takes the stored one, or float32 if it is faster.",
     )
     parser.add_argument(
         "--tokenizer", help="Another tokenizer for a transformers model, named as for the verb import."

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moe_lightning.convert.extra import import_transformers
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.errors import UserError, warn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -26,7 +27,7 @@ CHECK_WHOLE = "Check that it is a whole causal language model, with its own conf
 class StoredTensor:
     """Stands for the slice of an open file, which transformers reads by `[...]` when it needs the tensor.
 
-    A file that stayed open would keep all its pages in memory, beside their copies.
+    The file is opened anew each time. If it stayed open, its pages would stay in memory beside their copies.
     """
 
     path: Path
@@ -43,12 +44,12 @@ class StoredTensor:
 
 
 def allow_empty_weights() -> None:
-    """A family that always has shared experts stands in for none with a width of 0, and torch warns of it."""
+    """Some families express having no shared experts by a width of 0, which torch warns of."""
     warnings.filterwarnings("ignore", "Initializing zero-element tensors")
 
 
 def model_class(config: "PreTrainedConfig") -> type["PreTrainedModel"]:
-    """A model that also takes pictures is built whole, so that each of its weights has a place."""
+    """The class to build. A model that also takes images is built whole, so that all its weights load."""
     transformers = import_transformers()
     for classes in (
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -56,11 +57,11 @@ def model_class(config: "PreTrainedConfig") -> type["PreTrainedModel"]:
     ):
         if type(config) in classes:
             return classes[type(config)]
-    raise UserError(f"a {config.model_type} model is no causal language model. Name one that is")
+    raise UserError(f"a {config.model_type} model is not a causal language model. Name one that is")
 
 
 def own_code_only(cls: type["PreTrainedModel"]) -> dict[str, Any]:
-    """A config may name a kernel on the Hub for either of these, and that is code."""
+    """Arguments that choose transformers' own kernels. A config could name one on the Hub, which is code."""
     return {
         "attn_implementation": "sdpa" if cls._supports_sdpa else "eager",
         "experts_implementation": "eager",
@@ -68,7 +69,7 @@ def own_code_only(cls: type["PreTrainedModel"]) -> dict[str, Any]:
 
 
 class Pretrained:
-    """From the Hub, a file is downloaded when it is first needed: a refused config costs no weights."""
+    """A file of the Hub is downloaded when first needed, so a refused model's weights never are."""
 
     def __init__(self, source: str | Path) -> None:
         self.name = str(source)
@@ -78,7 +79,8 @@ class Pretrained:
 
     def find(self, name: str) -> Path | None:
         if self.folder.is_dir():
-            return self.folder / name if (self.folder / name).is_file() else None
+            path = self.folder / name
+            return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.name, name))
         except Exception as error:  # the Hub's client and its HTTP library each have their own types
@@ -91,21 +93,21 @@ class Pretrained:
             ) from error
 
     def bytes_to_download(self, parameters: int) -> int:
-        """At least: two bytes a parameter, unless a download has been made or begun."""
-        is_here = self.folder.is_dir() or any(
-            isinstance(try_to_load_from_cache(self.name, name), str) for name in (WEIGHTS, INDEX)
-        )
-        return 0 if is_here else 2 * parameters
+        """A lower bound: two bytes a parameter, unless a download has been made or begun."""
+        if self.folder.is_dir():
+            return 0
+        cached = (try_to_load_from_cache(self.name, name) for name in (WEIGHTS, INDEX))
+        if any(isinstance(path, str) for path in cached):
+            return 0
+        return 2 * parameters
 
     def model_type(self) -> object:
         return self._read_json("config.json").get("model_type")
 
     def config(self) -> "PreTrainedConfig":
         transformers = import_transformers()
-        if (
-            not isinstance(model_type := self.model_type(), str)
-            or model_type not in transformers.CONFIG_MAPPING
-        ):
+        model_type = self.model_type()
+        if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
             raise UserError(
                 f"transformers {transformers.__version__} has no model_type {model_type!r}, and code that "
                 f"comes with {self.name} is never run. A later transformers may have it"
@@ -118,11 +120,11 @@ class Pretrained:
             raise UserError(f"config.json in {self.name} is not valid: {reason}. Mend it") from error
 
     def model(
-        self, config: "PreTrainedConfig", dtype: torch.dtype = torch.float32, may_have_more: bool = False
+        self, config: "PreTrainedConfig", dtype: torch.dtype = torch.float32, allow_unused: bool = False
     ) -> "PreTrainedModel":
-        """It gets tensors, not a path, from which it would load adapters too.
+        """The model with its weights. With `allow_unused`, a weight that it has no use for is only warned of.
 
-        With `may_have_more`, a weight that the model has no use for is only warned of.
+        transformers is given the tensors and not the folder, from which it would load adapters too.
         """
         allow_empty_weights()
         cls: Any = model_class(config)
@@ -138,41 +140,53 @@ class Pretrained:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        except (RuntimeError, ImportError) as error:  # experts that do not stack, no memory, no accelerate
+        except (RuntimeError, ImportError) as error:  # such as uneven experts, or a lack of memory
             reason = str(error).partition(". ")[0]
             raise UserError(f"transformers cannot load {self.name}: {reason}. {CHECK_WHOLE}") from error
-        faults = {
-            "lacks": report["missing_keys"],
-            "has the wrong shape for": [name for name, *_ in report["mismatched_keys"]],
-            "has no place in its config for": report["unexpected_keys"],
-        }
-        for fault, names in faults.items():
-            if names:
-                more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-                message = f"{self.name} {fault} the weight {min(names)}{more}. {CHECK_WHOLE}"
-                if not (may_have_more and names is report["unexpected_keys"]):
-                    raise UserError(message)
-                warnings.warn(message, SetupWarning, stacklevel=2)
+        self._check_weights(report, allow_unused)
         return model
+
+    def _check_weights(self, report: dict[str, Any], allow_unused: bool) -> None:
+        """`report` is the loading info of `from_pretrained`."""
+        if report["missing_keys"]:
+            raise UserError(self._describe_fault("lacks", report["missing_keys"]))
+        if report["mismatched_keys"]:
+            names = [name for name, *_ in report["mismatched_keys"]]
+            raise UserError(self._describe_fault("has the wrong shape for", names))
+        if report["unexpected_keys"]:
+            message = self._describe_fault("has no place in its config for", report["unexpected_keys"])
+            if not allow_unused:
+                raise UserError(message)
+            warn(message)
+
+    def _describe_fault(self, fault: str, names: Collection[str]) -> str:
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        return f"{self.name} {fault} the weight {min(names)}{more}. {CHECK_WHOLE}"
 
     def _tensors(self, dtype: torch.dtype | None) -> dict[str, StoredTensor]:
         files = [WEIGHTS]
         if self.find(WEIGHTS) is None and self.find(INDEX) is not None:
-            files = sorted(set(self._read_json(INDEX).get("weight_map", {}).values()))
+            weight_map = self._read_json(INDEX).get("weight_map", {})
+            files = sorted(set(weight_map.values()))
         tensors: dict[str, StoredTensor] = {}
         for name in files:
-            if (path := self.find(name)) is None:
-                cure = "Other formats are not read: write it with save_pretrained"
-                raise UserError(f"{self.name} has no {name}. {cure if name == WEIGHTS else 'Copy it again'}")
+            path = self.find(name)
+            if path is None:
+                cure = "Copy it again"
+                if name == WEIGHTS:
+                    cure = "Other formats are not read: write it with save_pretrained"
+                raise UserError(f"{self.name} has no {name}. {cure}")
             try:
                 with safe_open(path, "pt") as file:
-                    tensors |= {key: StoredTensor(path, key, dtype) for key in file.keys()}  # noqa: SIM118
+                    keys = file.keys()
             except SafetensorError as error:
                 raise UserError(f"{path} is damaged or not safetensors ({error}). Copy it again") from error
+            tensors |= {key: StoredTensor(path, key, dtype) for key in keys}
         return tensors
 
     def _read_json(self, name: str) -> dict[str, Any]:
-        if (path := self.find(name)) is None:
+        path = self.find(name)
+        if path is None:
             raise UserError(f"{self.name} has no {name}. Name a folder that save_pretrained wrote")
         try:
             return dict(json.loads(path.read_bytes()))

@@ -1,4 +1,4 @@
-"""A model of transformers as it is, of any family: how to run it here, decided before it is downloaded."""
+"""Loads a model of any family as transformers' own class. Its size is known before it is downloaded."""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 CPU = torch.device("cpu")
-UNPACKED = ("mxfp4", "fp8")  # as gpt-oss and DeepSeek-V3 are published
+DEQUANTIZABLE = ("mxfp4", "fp8")  # gpt-oss and DeepSeek-V3 are published in these
 
 
 class Published:
@@ -22,8 +22,10 @@ class Published:
         self.config = self.files.config()
         self.text_config = self.config.get_text_config()
         self.text_config.output_router_logits = False  # it would compute the balance loss
-        if quantization := getattr(self.config, "quantization_config", None):
-            if (method := quantization.get("quant_method")) not in UNPACKED:
+        quantization = getattr(self.config, "quantization_config", None)
+        if quantization:
+            method = quantization.get("quant_method")
+            if method not in DEQUANTIZABLE:
                 raise UserError(f"{source} is quantised with {method}. Name the model that it was made from")
             quantization["dequantize"] = True  # quantised experts are called in other ways
         allow_empty_weights()
@@ -47,6 +49,7 @@ class Published:
 
     def load(self, device: torch.device, dtype: torch.dtype) -> "PreTrainedModel":
         what = f"{self.files.name}, in {str(dtype).removeprefix('torch.')},"
-        require_memory(what, self.parameters * dtype.itemsize, CPU, "Use a machine with more")
-        require_memory(what, self.parameters * dtype.itemsize, device, "Use the CPU as the device")
-        return self.files.model(self.config, dtype, may_have_more=True).to(device).eval()
+        size = self.parameters * dtype.itemsize
+        require_memory(what, size, CPU, "Use a machine with more")
+        require_memory(what, size, device, "Use the CPU as the device")
+        return self.files.model(self.config, dtype, allow_unused=True).to(device).eval()

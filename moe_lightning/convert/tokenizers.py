@@ -1,6 +1,5 @@
 """Tokenizers to and from transformers' files."""
 
-import warnings
 from typing import TYPE_CHECKING
 
 from moe_lightning.convert.extra import import_transformers
@@ -11,7 +10,7 @@ from moe_lightning.data.tokenize.tokenizers import (
     Tokenizer,
     load_tokenizer,
 )
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.errors import UserError, warn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -24,9 +23,10 @@ def export_tokenizer(tokenizer: Tokenizer, context_length: int) -> "PreTrainedTo
     backend = tokenizer.to_backend()
     backend.post_processor = None  # it would add tokens that training never added
     end = None if tokenizer.eot_id is None else backend.id_to_token(tokenizer.eot_id)
+    special_tokens = {"pad_token": end, **tokenizer.special_tokens, "eos_token": end}
     return import_transformers().PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        **{"pad_token": end, **tokenizer.special_tokens, "eos_token": end},
+        **special_tokens,
         chat_template=tokenizer.chat_template,
         padding_side="left",
         model_max_length=context_length,
@@ -39,33 +39,37 @@ def export_tokenizer(tokenizer: Tokenizer, context_length: int) -> "PreTrainedTo
 
 def import_tokenizer(files: Pretrained, name: str | None, vocab_size: int) -> Tokenizer:
     """The tokenizer that `name` gives, or else the model's own."""
-    tokenizer: Tokenizer
-    if name == "byte":
-        tokenizer = ByteTokenizer(eot=vocab_size > 256)
-    elif name is not None:
-        try:
-            tokenizer = load_tokenizer(name)
-        except UserError as error:  # its cure names a flag of `fit`
-            raise UserError(f"cannot load the tokenizer {name!r}. {CURE}") from error
-    elif (path := files.find("tokenizer.json")) is not None:
-        for other in BESIDE_THE_TOKENIZER:
-            files.find(other)  # from the Hub it lands beside the first
-        try:
-            tokenizer = load_tokenizer(path)
-        except UserError as error:
-            raise UserError(f"cannot read {path} ({error.__cause__}). {CURE}") from error
-    else:
-        raise UserError(f"{files.name} has no tokenizer.json. {CURE}")
+    tokenizer = _models_own(files) if name is None else _named(name, vocab_size)
     if tokenizer.vocab_size > vocab_size:
         raise UserError(
             f"the tokenizer has {tokenizer.vocab_size:,} tokens, but the model only {vocab_size:,}. "
             "Name the model's own with --tokenizer"
         )
-    if added := tokenizer.to_backend().encode("").tokens:
-        warnings.warn(
+    added = tokenizer.to_backend().encode("").tokens
+    if added:
+        warn(
             f"in transformers this tokenizer adds {' '.join(added)} to every text. moe_lightning adds "
-            "nothing, which may raise the loss of a model that was trained with it",
-            SetupWarning,
-            stacklevel=2,
+            "nothing, which may raise the loss of a model that was trained with it"
         )
     return tokenizer
+
+
+def _named(name: str, vocab_size: int) -> Tokenizer:
+    if name == "byte":
+        return ByteTokenizer(eot=vocab_size > 256)
+    try:
+        return load_tokenizer(name)
+    except UserError as error:  # its cure names a flag of `fit`
+        raise UserError(f"cannot load the tokenizer {name!r}. {CURE}") from error
+
+
+def _models_own(files: Pretrained) -> Tokenizer:
+    path = files.find("tokenizer.json")
+    if path is None:
+        raise UserError(f"{files.name} has no tokenizer.json. {CURE}")
+    for name in BESIDE_THE_TOKENIZER:
+        files.find(name)  # downloads it into the same folder, where load_tokenizer looks for it
+    try:
+        return load_tokenizer(path)
+    except UserError as error:
+        raise UserError(f"cannot read {path} ({error.__cause__}). {CURE}") from error
