@@ -6,6 +6,7 @@ with an empty cache, and its time includes start-up.
 
 import argparse
 import csv
+import functools
 import gzip
 import itertools
 import json
@@ -22,7 +23,8 @@ from pathlib import Path
 import yaml
 
 from moe_lightning.data.readers.documents import read_source
-from moe_lightning.data.sources.listing import BUILT_IN, Source, list_shards
+from moe_lightning.data.sources.listing import list_files
+from moe_lightning.data.sources.source import BUILT_IN, Source
 
 MB = 1_000_000
 DOCUMENT_CHARACTERS = 1000  # about as long as a TinyStories story
@@ -47,7 +49,7 @@ print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).
 
 def documents(megabytes: int) -> Iterator[str]:
     source = Source((BUILT_IN,))
-    text = "".join(piece[0] for piece in read_source(source, list_shards(source), "reading"))
+    text = "".join(piece.text for piece in read_source(source, list_files(source), "reading"))
     cuts = [text[start : start + DOCUMENT_CHARACTERS] for start in range(0, len(text), DOCUMENT_CHARACTERS)]
     return itertools.islice(itertools.cycle(cuts), megabytes * MB // DOCUMENT_CHARACTERS)
 
@@ -60,12 +62,14 @@ def write_corpus(folder: Path, suffix: str, megabytes: int) -> Path:
         table = pyarrow.table({"text": list(documents(megabytes))})
         pyarrow.parquet.write_table(table, path, row_group_size=1000)
         return path
-    opened = gzip.open(path, "wt", 1, "utf-8") if suffix.endswith(".gz") else path.open("w", encoding="utf-8")  # noqa: SIM115
-    with opened as file:
+    open_file = functools.partial(gzip.open, compresslevel=1) if suffix.endswith(".gz") else open
+    with open_file(path, "wt", encoding="utf-8") as file:
         if suffix == ".txt":
             file.writelines(documents(megabytes))
         elif suffix == ".csv":
-            csv.writer(file).writerows(itertools.chain([("id", "text")], enumerate(documents(megabytes))))
+            writer = csv.writer(file)
+            writer.writerow(["id", "text"])
+            writer.writerows(enumerate(documents(megabytes)))
         elif suffix == ".json":
             json.dump([{"text": text} for text in documents(megabytes)], file)
         else:
@@ -80,7 +84,8 @@ def measure(folder: Path, *arguments: object, checkout: Path | None = None) -> t
     environment = {**os.environ, "MOE_LIGHTNING_CACHE": str(cache)}
     seconds, peak = map(float, subprocess.check_output(command, env=environment, cwd=checkout).split())
     shutil.rmtree(cache, ignore_errors=True)
-    return seconds, peak * (1 if sys.platform == "darwin" else 1024) / MB
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return seconds, peak * unit_bytes / MB
 
 
 def prepare(
@@ -94,14 +99,17 @@ def speed(folder: Path, args: argparse.Namespace) -> None:
     for suffix in args.formats or (".txt", ".jsonl", ".jsonl.gz", ".json", ".csv", ".parquet"):
         corpus = write_corpus(folder, suffix, 100)
         for tokenizer in args.tokenizers:
-            checkouts = [None, args.against] if args.against else [None]
-            turns = [
-                [prepare(folder, corpus, tokenizer, each)[0] for each in checkouts]
-                for _ in range(args.repeats)
-            ]
-            seconds, *other = map(statistics.median, zip(*turns, strict=True))
-            ratio = f", in {seconds / other[0]:.2f} times the other's time" if other else ""
-            print(f"{suffix:10} {tokenizer}  {100 / seconds:5.1f} MB/s{ratio}", flush=True)
+            ours = []
+            theirs = []
+            for _ in range(args.repeats):
+                ours.append(prepare(folder, corpus, tokenizer)[0])
+                if args.against:
+                    theirs.append(prepare(folder, corpus, tokenizer, args.against)[0])
+            seconds = statistics.median(ours)
+            line = f"{suffix:10} {tokenizer}  {100 / seconds:5.1f} MB/s"
+            if theirs:
+                line += f", in {seconds / statistics.median(theirs):.2f} times the other's time"
+            print(line, flush=True)
         corpus.unlink()
 
 
@@ -166,7 +174,8 @@ def mask(folder: Path, args: argparse.Namespace) -> None:
         arch = Architecture(
             257, 64, 2, 2, context, d_ff=256, qk_norm="head", moe=MoEConfig(num_experts=8, top_k=2)
         )
-        model, ids = CausalLM(arch, seed=0), torch.randint(257, (4096 // context, context))
+        model = CausalLM(arch, seed=0)
+        ids = torch.randint(257, (4096 // context, context))
         numbers = (torch.arange(context) // 100).expand_as(ids)
         times: list[list[float]] = [[], []]
         for _ in range(5 * args.repeats):

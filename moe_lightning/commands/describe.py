@@ -11,7 +11,7 @@ from moe_lightning.commands.output import print_fields, print_json
 from moe_lightning.commands.parsing import add_json_flag
 from moe_lightning.commands.settings import read_settings
 from moe_lightning.data.datamodule import CorpusDataModule
-from moe_lightning.data.tokenize.vocabulary import ready_tokenizer
+from moe_lightning.data.vocabulary import ready_tokenizer
 from moe_lightning.errors import require
 from moe_lightning.model.accounting import measure, twin_mismatch
 from moe_lightning.training.estimates import estimate_run

@@ -5,9 +5,9 @@ from typing import Any
 from moe_lightning.commands.config import read_arguments
 from moe_lightning.commands.output import print_fields, print_json
 from moe_lightning.commands.parsing import check_section, verb_parser
-from moe_lightning.data.inspection import Preview
+from moe_lightning.data.previews import Preview
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.store.corpus import Corpus, StoredSource, open_corpus
+from moe_lightning.data.store.corpus import StoredCorpus, StoredSource, open_corpus
 from moe_lightning.errors import UserError
 
 
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> None:
     print_fields({"source": "the whole mix", **result})
 
 
-def report(corpus: Corpus) -> dict[str, Any]:
+def report(corpus: StoredCorpus) -> dict[str, Any]:
     sources = list(map(_describe, corpus.sources, corpus.previews))
     counted = (
         "documents",

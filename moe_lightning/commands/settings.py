@@ -20,7 +20,7 @@ from moe_lightning.commands.parsing import Parser
 from moe_lightning.config.optim import OptimConfig
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.sources.locations import locate_data
-from moe_lightning.data.tokenize.vocabulary import names_tokenizer
+from moe_lightning.data.vocabulary import names_tokenizer
 from moe_lightning.errors import SetupWarning, UserError, require
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.checkpoint import Checkpoint

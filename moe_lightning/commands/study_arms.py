@@ -10,7 +10,7 @@ from moe_lightning.commands.config import lookup
 from moe_lightning.commands.launching import planning_trainer
 from moe_lightning.commands.settings import Settings
 from moe_lightning.data.datamodule import CorpusDataModule
-from moe_lightning.data.inspection import list_sources
+from moe_lightning.data.sources.mix import list_sources
 from moe_lightning.errors import UserError, require
 from moe_lightning.launch.provenance import digests, own_source
 from moe_lightning.model.architecture import Architecture

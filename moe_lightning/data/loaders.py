@@ -1,142 +1,103 @@
-"""Windows as batches of tensors, shared out over processes and workers."""
+"""Turns windows into batches of tensors, and runs the loader's workers."""
 
-import json
+import math
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from moe_lightning.data.stream.lanes import Lane, lane_batches
-from moe_lightning.data.stream.source import StreamedSource
-from moe_lightning.data.tokenize.encoding import Encoder
+from moe_lightning.data.corpus import Corpus, Layout
 from moe_lightning.data.tokenize.marks import IGNORED_TARGET, inputs_and_targets
-from moe_lightning.data.windows import TrainingWindows, ValidationWindows
+from moe_lightning.data.windows import ValidationWindows
 from moe_lightning.errors import UserError
-from moe_lightning.signals import STOP_SIGNALS
+from moe_lightning.signals import STOP_SIGNALS, exit_with_parent
 
-TOKENS_AHEAD, BATCHES_AHEAD = 2**17, 32
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The form of a batch, and this process's place among the others."""
-
-    batch_size: int
-    context_length: int
-    rank: int
-    world_size: int
-    document_end: int | None = None  # the end-of-text token, if batches have `document_ids`
-
-    def windows(self, batch: int) -> range:
-        first = (batch * self.world_size + self.rank) * self.batch_size
-        return range(first, first + self.batch_size)
-
-    def batch(self, windows: np.ndarray) -> dict[str, Any]:
-        return _tensors(inputs_and_targets(windows, self.document_end))
+KNOWS_SIGNAL_SENDER = hasattr(signal, "sigwaitinfo")  # macOS and Windows do not
 
 
 def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _worker() -> tuple[int, int]:
-    worker = get_worker_info()
-    return (worker.id, worker.num_workers) if worker else (0, 1)
-
-
 @dataclass
-class StoredBatches(IterableDataset):
-    windows: TrainingWindows
+class TrainingBatches(IterableDataset):
+    """Endless batches, from `cursor` on.
+
+    Workers read ahead, and only the training loop knows which batches it has used. So a batch carries the
+    update of the cursor with it, under "cursor", if its corpus needs one.
+    """
+
+    corpus: Corpus[Any]
+    cursor: Any
     layout: Layout
-    start_window: int
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        numbers = count(*_worker())  # the loader asks its workers in turn
-        # Several at a go: the shuffle takes little longer for a thousand windows than for one.
-        ahead = max(
-            1, min(TOKENS_AHEAD // (self.layout.batch_size * self.layout.context_length), BATCHES_AHEAD)
-        )
-        while True:
-            wanted = (
-                self.start_window + n for each in islice(numbers, ahead) for n in self.layout.windows(each)
-            )
-            yield from map(self.layout.batch, np.split(self.windows.take(wanted), ahead))
-
-
-@dataclass
-class StreamedBatches(IterableDataset):
-    """Each batch carries a `cursor`, since only the training loop knows which batches it has really used."""
-
-    sources: Sequence[StreamedSource]
-    encoder: Encoder
-    layout: Layout
-    seed: int
-    shuffle_buffer: int
-    next_lane: int
-    lane_states: list[dict[str, Any]]
 
     def __iter__(self) -> Iterator[dict[str, Any] | UserError]:
-        worker, workers = _worker()
-        own = (worker + self.next_lane) % workers  # the loader starts with worker 0, whichever lane is due
-        layout = self.layout
-        number, lanes = layout.rank * workers + own, layout.world_size * workers
-        lane = Lane(number, lanes, self.encoder, layout.context_length, self.seed, self.shuffle_buffer)
+        worker = get_worker_info()
+        worker_id = 0 if worker is None else worker.id
         try:
-            for windows, state in lane_batches(self.sources, lane, layout.batch_size, self.lane_states[own]):
-                yield {**layout.batch(windows), "cursor": json.dumps([own, state])}
+            for windows, update in self.corpus.batches(self.cursor, self.layout, worker_id):
+                batch: dict[str, Any] = _tensors(inputs_and_targets(windows, self.layout.document_end))
+                if update is not None:
+                    batch["cursor"] = update
+                yield batch
         except UserError as error:
-            yield error  # raised in a worker, it would arrive with a traceback in its message
+            yield error  # if a worker raised it, it would arrive with a traceback in its message
 
 
 @dataclass
 class ValidationBatches:
-    """As many batches on every process, because a sharded model's forward pass waits for all of them."""
+    """Every process gets as many batches, because a forward pass under FSDP waits for all processes."""
 
     windows: ValidationWindows
     layout: Layout
     token_bytes: np.ndarray
 
     def __len__(self) -> int:
-        return -(-len(self.windows) // (self.layout.batch_size * self.layout.world_size))
+        return math.ceil(len(self.windows) / (self.layout.batch_size * self.layout.world_size))
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         return map(self._batch, range(len(self)))
 
-    def _batch(self, batch: int) -> dict[str, torch.Tensor]:
-        rows, length = self.layout.batch_size, self.layout.context_length
-        windows, sources = np.zeros((rows, length + 1), np.int64), np.zeros(rows, np.int64)
-        real = np.zeros((rows, length), bool)
-        for row, n in enumerate(self.layout.windows(batch)):
-            if n < len(self.windows):
-                sources[row], tokens = self.windows.marked(n)
-                windows[row, : len(tokens)], real[row, : len(tokens) - 1] = tokens, True
-        arrays = inputs_and_targets(windows, self.layout.document_end)
-        targets = arrays["targets"]
-        arrays["input_ids"][~real], targets[~real] = 0, IGNORED_TARGET
-        scored = targets >= 0
-        if (scored != real).any():  # a prompt's tokens are routed too
-            arrays["stats_mask"] = real
-        sizes = (self.token_bytes[targets * scored] * scored).sum(-1)
-        return _tensors({**arrays, "bytes": sizes, "source": sources})
+    def _batch(self, number: int) -> dict[str, torch.Tensor]:
+        rows = self.layout.batch_size
+        length = self.layout.context_length
+        windows = np.zeros((rows, length + 1), np.int64)
+        sources = np.zeros(rows, np.int64)
+        is_real = np.zeros((rows, length), bool)  # the rest is padding
+        for row, window in enumerate(self.layout.windows_of(number)):
+            if window < len(self.windows):
+                sources[row], tokens = self.windows.marked(window)
+                windows[row, : len(tokens)] = tokens
+                is_real[row, : len(tokens) - 1] = True
+
+        batch = inputs_and_targets(windows, self.layout.document_end)
+        batch["input_ids"][~is_real] = 0
+        batch["targets"][~is_real] = IGNORED_TARGET
+        is_scored = batch["targets"] != IGNORED_TARGET
+        if (is_scored != is_real).any():  # a prompt's tokens are not scored, but they are routed
+            batch["stats_mask"] = is_real
+        target_bytes = np.zeros((rows, length), np.int64)
+        target_bytes[is_scored] = self.token_bytes[batch["targets"][is_scored]]
+        return _tensors({**batch, "bytes": target_bytes.sum(-1), "source": sources})
 
 
+@dataclass(eq=False)
 class TrainingLoader:
-    """Each iteration takes its batches anew from `batches`, so an epoch starts where the last one ended.
+    """Each iteration asks `batches` anew, so that an epoch starts where the last one ended.
 
     Like ValidationBatches it is no DataLoader, since Lightning would share that out over the processes again.
     """
 
-    def __init__(self, batches: Callable[[], IterableDataset], num_workers: int, pin_memory: bool) -> None:
-        self.batches, self.num_workers, self.pin_memory = batches, num_workers, pin_memory
+    batches: Callable[[], IterableDataset]
+    num_workers: int
+    pin_memory: bool
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         loader = DataLoader(
@@ -144,38 +105,41 @@ class TrainingLoader:
             batch_size=None,
             num_workers=self.num_workers,
             pin_memory=self.pin_memory,
-            generator=torch.Generator(),  # leaves torch's global random state alone
+            generator=torch.Generator(),  # this leaves torch's global random state alone
             worker_init_fn=_start_worker,
         )
-        if not (self.num_workers and hasattr(signal, "sigwaitinfo")):
-            return map(_raise_error, loader)
-        # torch starts threads in a worker before `_start_worker` runs. Only a mask from birth covers them.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        if self.num_workers == 0 or not KNOWS_SIGNAL_SENDER:
+            return map(_raise_if_error, loader)
+        # torch starts threads in a worker before `_start_worker` runs, and they must not take SIGTERM. So it
+        # is blocked here while the workers start, and they inherit that.
+        previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:
-            return map(_raise_error, loader)
+            return map(_raise_if_error, loader)
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
-def _raise_error(batch: dict[str, Any] | UserError) -> dict[str, Any]:
+def _raise_if_error(batch: dict[str, Any] | UserError) -> dict[str, Any]:
     if isinstance(batch, UserError):
         raise batch
     return batch
 
 
 def _start_worker(_: int) -> None:
-    """Ctrl-C and schedulers signal the whole process group. Workers must outlive the last checkpoint."""
+    """Ctrl-C and schedulers signal the whole process group, but workers must outlive the last checkpoint."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's thread pool does not survive a fork
     for number in set(STOP_SIGNALS) - {signal.SIGTERM}:
         signal.signal(number, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo") and (parent := multiprocessing.parent_process()):
+    parent = multiprocessing.parent_process()
+    if parent is None or parent.pid is None:
+        return
+    if KNOWS_SIGNAL_SENDER:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_exit_when_told, args=[parent], daemon=True).start()
+        threading.Thread(target=_exit_on_sigterm_from, args=[parent.pid], daemon=True).start()
+    exit_with_parent(parent.pid)  # torch's own watch misses a parent that died while the worker was starting
 
 
-def _exit_when_told(parent: BaseProcess) -> None:
-    """torch's own watch misses a parent that was killed while the worker was starting."""
-    while parent.is_alive():
-        if (told := signal.sigtimedwait([signal.SIGTERM], 1)) and told.si_pid == parent.pid:
-            break
-    os._exit(0)
+def _exit_on_sigterm_from(pid: int) -> None:
+    while True:
+        if signal.sigwaitinfo([signal.SIGTERM]).si_pid == pid:
+            os._exit(0)

@@ -6,7 +6,8 @@ import pytest
 
 from moe_lightning.cli import run
 from moe_lightning.data.readers.documents import read_source
-from moe_lightning.data.sources.listing import Source, list_shards
+from moe_lightning.data.sources.listing import list_files
+from moe_lightning.data.sources.source import Source
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +39,10 @@ def read():
     def read(*paths, **settings):
         source = Source(paths, **settings)
         documents = []
-        for text, starts, _ in read_source(source, list_shards(source), "reading"):
-            documents.append(text if starts else documents.pop() + text)
+        for piece in read_source(source, list_files(source), "reading"):
+            if piece.starts_document:
+                documents.append("")
+            documents[-1] += piece.text
         return [text for text in documents if text]
 
     return read

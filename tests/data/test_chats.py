@@ -13,6 +13,7 @@ import torch
 
 from moe_lightning import Architecture, CausalLM, cli
 from moe_lightning.data.readers.chats import Chat
+from moe_lightning.data.readers.pieces import Piece
 from moe_lightning.data.tokenize.encoding import Encoder
 from moe_lightning.data.tokenize.marks import ids_of, is_scored
 from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, load_tokenizer, tokenizer_from_dict
@@ -35,7 +36,8 @@ def chats(write):
 
 
 def encoded(tokenizer, messages):
-    tokens, _ = Encoder(tokenizer, None).encode([(Chat.of(messages, answers_only=True), True, True)])
+    whole = Chat.of(messages, answers_only=True)
+    tokens, _ = Encoder(tokenizer, None).encode([Piece(whole.text, True, True, whole)])
     return ids_of(tokens).tolist(), tokenizer.decode(ids_of(tokens)[is_scored(tokens)])
 
 
@@ -195,15 +197,13 @@ def test_answers_are_refused_where_there_are_none(chats, write, prepare, module)
         module(chats, loss_on="answers", val_source=write("v.jsonl", lines([{"messages": chat("what")}])))
 
 
-def test_a_store_depends_on_the_template_only_if_it_holds_chats(chats, write, prepare):
-    def stores(source):
-        folders = [
-            save_tokenizer(f"t{n}", each) for n, each in enumerate([CHATML, CHATML + "!", None, CHATML])
-        ]
-        return [prepare(source, tokenizer=folder)["sources"][0]["store"] for folder in folders]
+def test_a_store_made_with_another_template_is_not_reused(chats, prepare):
+    def store(template):
+        return prepare(chats, tokenizer=save_tokenizer("tokenizer", template))["sources"][0]["store"]
 
-    assert len(set(stores(write("a.txt", "plain text")))) == 1
-    assert len(set(found := stores(chats))) == 3 and found[0] == found[3]
+    stores = [store(template) for template in (CHATML, CHATML + "!", None)]
+    assert len(set(stores)) == 3
+    assert store(CHATML) == stores[0]
 
 
 def test_an_interrupted_build_keeps_its_marks_and_no_tokens_of_another_template(chats, prepare, monkeypatch):
@@ -215,7 +215,7 @@ def test_an_interrupted_build_keeps_its_marks_and_no_tokens_of_another_template(
     for template in (CHATML, "Hello" + CHATML):
         expected = counts(template)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("moe_lightning.data.store.tokens._append", Mock(side_effect=KeyboardInterrupt))
+            patch.setattr("moe_lightning.data.store.building._append", Mock(side_effect=KeyboardInterrupt))
             counts(CHATML)
         assert counts(template) == expected
 
@@ -237,12 +237,14 @@ def test_a_tokenizer_of_version_2_opens_and_is_stored_alike():
     assert encoded(tokenizer, chat("What", "Paris"))[1] == "Paris<|im_end|>"
 
 
-def test_a_run_from_before_templates_were_kept_continues(fit_small, small_corpus):
+def test_a_continued_run_may_gain_a_template_but_not_change_it(fit_small, small_corpus):
     folder = save_tokenizer("tokenizer")
     last = fit_small("run", f"--data.tokenizer={folder}") / "checkpoints/last.ckpt"
     contents = torch.load(last, weights_only=True)
-    released = {key: contents["tokenizer"][key] for key in ("kind", "definition", "eot_id")}
-    torch.save({**contents, "tokenizer": {"version": 1, **released}}, last)
+    without_template = {
+        key: contents["tokenizer"][key] for key in ("version", "kind", "definition", "eot_id")
+    }
+    torch.save({**contents, "tokenizer": without_template}, last)
     assert summary(fit_small("run", f"--data.tokenizer={folder}", "--trainer.max_steps=5"))["steps"] == 5
     save_tokenizer("tokenizer", CHATML + "!")
     with pytest.raises(UserError, match="other tokens"):

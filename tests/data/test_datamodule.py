@@ -1,3 +1,4 @@
+import dataclasses
 from collections import Counter
 from itertools import islice
 
@@ -178,3 +179,26 @@ def test_lightnings_parser_knows_and_documents_the_settings():
     data = parser.instantiate(config).data
     assert (data.source, data.separator, data.batch_size) == ({"a.txt": 3, "b.txt": 1}, "\n", 32)
     assert "Windows in a batch" in " ".join(parser.format_help().split())
+
+
+class Subclass(CorpusDataModule):
+    def __init__(self, extra: int = 1, **kwargs):
+        super().__init__(**kwargs)
+        self.extra = extra
+
+
+def test_a_subclass_that_passes_its_arguments_on_has_the_settings_too():
+    parser = LightningArgumentParser()
+    parser.add_lightning_class_args(Subclass, "data")
+    data = parser.instantiate(parser.parse_args(["--data.extra=2", "--data.batch_size=3"])).data
+    assert (data.extra, data.batch_size) == (2, 3)
+
+
+def test_an_attribute_can_be_assigned_and_the_settings_object_cannot(write):
+    data = CorpusDataModule(batch_size=2)
+    data.source = write("a.txt", "ab" * 99)
+    data.bind(context_length=4, seed=0)
+    data.setup("fit")
+    assert data.val_names == ["a.txt"]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        data.data_settings.batch_size = 3

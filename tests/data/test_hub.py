@@ -9,6 +9,7 @@ import re
 import socket
 import threading
 import time
+import warnings
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlparse
@@ -16,8 +17,8 @@ from urllib.parse import parse_qs, unquote, urlparse
 import pyarrow.parquet
 import pytest
 
-from moe_lightning.data.inspection import Preview
-from moe_lightning.data.sources import remote
+from moe_lightning.data.previews import Preview
+from moe_lightning.data.sources import remote, retries
 from moe_lightning.errors import SetupWarning, UserError
 
 TEXTS = [random.Random(i).randbytes(500).hex() for i in range(300)]
@@ -131,11 +132,22 @@ def test_a_store_outlives_a_commit_to_other_files_and_the_network(hub, prepare):
     assert prepare("o/n") == changed and not any(hub.pauses)
 
 
-def test_a_build_outlasts_minutes_of_errors(hub, prepare):
+def test_a_build_outlasts_an_outage_and_says_so_only_while_it_waits(hub, prepare, caplog, monkeypatch):
+    seconds_waited_after_notice = []
+
+    def wait(seconds):
+        if "Trying again" in caplog.text:
+            seconds_waited_after_notice.append(seconds)
+
+    monkeypatch.setattr(time, "sleep", wait)
     hub.failures = 60
-    with pytest.warns(SetupWarning, match="Trying again"):
+    assert prepare("o/n")["data_sha256"] == SHA256
+    assert sum(seconds_waited_after_notice) > 180
+
+    caplog.clear()
+    with warnings.catch_warnings(action="error", category=SetupWarning):
         assert prepare("o/n")["data_sha256"] == SHA256
-    assert sum(hub.pauses) > 180
+    assert "Trying again" not in caplog.text
 
 
 def test_a_stream_outlasts_them_too(hub, module):
@@ -152,15 +164,16 @@ def test_a_stream_outlasts_them_too(hub, module):
 
 
 def test_a_build_that_gives_up_keeps_what_it_fetched(hub, prepare, monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", [1])
+    monkeypatch.setattr(retries, "MAX_ATTEMPTS", 2)
     hub.failures = 10_000
     with pytest.raises(UserError, match=r"cannot read .*train-0\.parquet.*same command"):
         prepare("o/n")
-    assert list(Path("../cache/v1").glob("*.progress/*"))
+    assert list(Path("../cache").glob("*/*.progress/*"))
     hub.failures = 0
     monkeypatch.setattr(
-        "moe_lightning.data.store.corpus.inspect_sources", lambda _, listed: dict.fromkeys(listed, Preview())
+        "moe_lightning.data.store.corpus.preview_sources",
+        lambda listed, use_cache: dict.fromkeys(listed, Preview()),
     )
     hub.served.clear()
     assert prepare("o/n")["data_sha256"] == SHA256
-    assert min(hub.served) == FAULTY and not list(Path("../cache/v1").glob("*.progress"))
+    assert min(hub.served) == FAULTY and not list(Path("../cache").glob("*/*.progress"))

@@ -1,6 +1,5 @@
 """Validation text stays out of training, or the user is told."""
 
-import json
 import os
 import random
 import warnings
@@ -9,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from moe_lightning.cli import run
+from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.store import overlap
+from moe_lightning.data.store.corpus import open_corpus
 from moe_lightning.errors import SetupWarning, UserError
 
 TRAIN, VALID, TEST = (
@@ -51,7 +52,6 @@ def test_a_folder_trains_on_one_part_validates_on_the_next_and_leaves_the_third(
     assert (found["train_tokens"], found["held_out_tokens"]) == (tokens(TRAIN), tokens(VALID))
     assert prepare("c", split="test")["documents"] == 4
     assert prepare("c", val_split="test")["held_out_tokens"] == tokens(TEST)
-    assert prepare("c", reading_rules=1)["documents"] == 37
 
 
 def test_a_saved_data_set(read):
@@ -102,17 +102,11 @@ def test_the_overlap_is_the_share_of_validation_documents_that_are_trained_on(
         assert prepare("a.jsonl", val_fraction=0.24, separator=separator)["val_overlap"] == 0.3
 
 
-def test_the_overlap_spans_a_mix_and_long_documents_and_stores_without_an_index(write, prepare, prose):
+def test_the_overlap_spans_a_mix_and_long_documents(write, prepare, prose):
     long = prose(20_000)
     write("a.jsonl", [long, *TRAIN]), write("b.jsonl", TEST), write("v.jsonl", [long, long + "!", "x"])
     mix = "{a.jsonl: {val_source: w.jsonl}, b.jsonl: {val_source: v.jsonl}}"
     write("w.jsonl", ["y"])
-    assert prepare(mix)["val_overlap"] == 0.25
-    for entry in Path("../cache/v1").glob("tokens-*/entry.json"):
-        stored = json.loads(entry.read_text())
-        del stored["files"]["documents.bin"]
-        entry.write_text(json.dumps(stored))
-        entry.with_name("documents.bin").unlink()
     assert prepare(mix)["val_overlap"] == 0.25
 
 
@@ -151,7 +145,7 @@ def test_a_held_out_part_from_one_topic_is_pointed_out(write, prepare, module):
         prepare(write("sorted.jsonl", [text for name in TOPICS for text in topic(name, 400)]))
 
 
-def test_shards_of_one_text_are_not_topics(write, prepare):
+def test_numbered_files_of_one_text_are_not_topics(write, prepare):
     texts = topic("letters", 600)
     for shard in range(3):
         write(f"c/part-0{shard}.jsonl", texts[shard::3])
@@ -160,20 +154,19 @@ def test_shards_of_one_text_are_not_topics(write, prepare):
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "txt"])
-def test_a_seeded_sample_covers_all_topics_and_shares_nothing_with_training(
-    suffix, write, module, monkeypatch
-):
-    monkeypatch.setattr("moe_lightning.data.readers.documents.PIECE_CHARACTERS", 300)
+def test_a_seeded_sample_covers_all_topics_and_shares_nothing_with_training(suffix, write, monkeypatch):
+    for reader in ("pieces", "documents"):
+        monkeypatch.setattr(f"moe_lightning.data.readers.{reader}.PIECE_CHARACTERS", 300)
     for name in TOPICS:
         write(f"c/{name}.{suffix}", topic(name) * 2 if suffix == "jsonl" else " ".join(topic(name, 1000)))
 
     def held_out(seed):
         with no_warnings():
-            data = module("c", val_seed=seed, val_fraction=0.2)
-        (source,) = data._stored
-        assert data.leak is None and 0.13 < len(source.validation) / len(source.train) * 0.8 < 0.27
+            corpus = open_corpus(DataSettings("c", val_seed=seed, val_fraction=0.2))
+        (source,) = corpus.sources
+        assert corpus.leak is None and 0.13 < len(source.validation) / len(source.train) * 0.8 < 0.27
         characters = source.store.counts.characters + source.val_store.counts.characters
         assert characters == (72_000 if suffix == "jsonl" else 3 * (1000 * 61 - 1))
-        return data.text_tokenizer.decode(source.validation[:])
+        return corpus.tokenizer.decode(source.validation[:])
 
     assert set("a1α") <= set(held_out(0)) and held_out(0) != held_out(1)

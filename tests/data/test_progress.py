@@ -29,7 +29,7 @@ def test_an_interrupted_build_goes_on_within_a_file(stop, torn, repeated, write,
     limit = 2
     with pytest.raises(stop):
         build()
-    (journal,) = Path("../cache/v1").glob("*.progress/*")
+    (journal,) = Path("../cache").glob("*/*.progress/*")
     journal.write_bytes(journal.read_bytes()[: -torn or None])  # as a kill leaves it
     limit = None
     assert build() == (whole, batches - 2 + repeated)

@@ -12,8 +12,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from moe_lightning.data.readers import records
-from moe_lightning.data.readers.documents import PIECE_CHARACTERS, cut
+from moe_lightning.data.readers import limits
+from moe_lightning.data.readers.json_records import json_records
+from moe_lightning.data.readers.pieces import PIECE_CHARACTERS, cut
 from moe_lightning.errors import SetupWarning, UserError
 
 DOCUMENTS = ['Zoë said, "go"; we went.', "two\n\nparagraphs", "NA", "null", "007", "2024-01-02", " 钵\t🙂 "]
@@ -182,24 +183,24 @@ def test_a_broken_file_is_named_with_its_fault(name, content, message, write, re
     ids=["lines", "array", "table"],
 )
 def test_a_record_past_the_limit_is_refused(name, content, write, read, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1000)
-    monkeypatch.setattr(records, "CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr(limits, "MAX_RECORD_CHARACTERS", 1000)
+    monkeypatch.setattr(limits, "CHUNK_CHARACTERS", 100)
     with pytest.raises(UserError, match=r"line 2: .*limit of 1,000"):
         read(write(name, content))
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 20])
 def test_records_may_straddle_chunks(chunk, write, read, monkeypatch):
-    monkeypatch.setattr(records, "CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr(limits, "CHUNK_CHARACTERS", chunk)
     for name in ("clean.jsonl", "array.json", "strings.json", "windows.csv"):
         assert read(write(name, SAVED_AS[name])) == DOCUMENTS
 
 
 @pytest.mark.parametrize("chunk", [1, 30, 70, 10_000])
 def test_an_arrays_records_know_their_lines(chunk, monkeypatch):
-    monkeypatch.setattr(records, "CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr(limits, "CHUNK_CHARACTERS", chunk)
     values = [{"text": "a\n"}, {"text": "b"}, "c", {"text": "d"}, {"text": "e"}, {"text": "f"}]
-    found = records.json_records(io.StringIO(json.dumps(values, indent=1)), "a.json")
+    found = json_records(io.StringIO(json.dumps(values, indent=1)), "a.json")
     assert list(found) == list(zip([2, 5, 8, 9, 12, 15], values, strict=True))
 
 
@@ -214,8 +215,8 @@ def test_a_long_document_is_cut_the_same_however_it_arrives(prose):
     text = prose(20_000) + "钵" * 70_000
     pieces = list(cut([text]))
     assert pieces == list(cut(text[start : start + 999] for start in range(0, len(text), 999)))
-    assert "".join(piece[0] for piece in pieces) == text
-    assert max(len(piece[0]) for piece in pieces) <= PIECE_CHARACTERS
+    assert "".join(piece.text for piece in pieces) == text
+    assert max(len(piece.text) for piece in pieces) <= PIECE_CHARACTERS
 
 
 def test_the_first_shard_of_an_archive_is_the_first_by_name(write, read):

@@ -77,7 +77,3 @@ def test_what_would_be_misread_is_refused_with_its_place(write, prepare):
     for tokenizer in ("char", "bpe"):
         with pytest.raises(UserError, match=r"Name the ids' vocabulary with --data\.tokenizer"):
             prepare("whole.npy", tokenizer=tokenizer)
-
-
-def test_the_first_reading_rules_take_a_bin_file_for_text(write, read):
-    assert read(write("a.bin", "plain text"), reading_rules=1) == ["plain text"]

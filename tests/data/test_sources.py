@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.sources.listing import Source, list_shards
+from moe_lightning.data.sources.listing import list_files
+from moe_lightning.data.sources.source import Source
 from moe_lightning.errors import SetupWarning, UserError
 
 CARD = """---
@@ -46,7 +47,7 @@ def test_a_later_shard_may_have_more_keys_and_a_readme_is_left_out_aloud(write, 
 
 
 def test_the_built_in_corpus_is_the_standard_library_shuffled():
-    paths = [Path(shard.path) for shard in list_shards(Source(("python-stdlib",)))]
+    paths = [Path(file.path) for file in list_files(Source(("python-stdlib",)))]
     names = {path.name for path in paths}
     assert Path(json.__file__) in paths and len(paths) > 400 and paths != sorted(paths)
     assert not names & {"test_os.py", "cp1252.py", "topics.py"}
@@ -91,6 +92,7 @@ def test_a_data_set_in_the_hubs_layout(write, read, prepare):
         ({"source": {"a": 0}}, "weight of a"),
         ({"source": {"a": {"wieght": 1}}}, "'wieght'"),
         ({"source": {"a": {"text_field": 3}}}, "text_field"),
+        ({"source": {"a": {"format": "xml"}}}, "data.format"),
         ({"source": {"a": 1}, "val_source": "b"}, "source by source"),
     ],
 )

@@ -12,9 +12,9 @@ import pytest
 import tokenizers
 
 from moe_lightning.cli import run
-from moe_lightning.data.cache import cache_folder, read_entry
+from moe_lightning.data.cache import cache_folder
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.store import tokens as store
+from moe_lightning.data.store import building
 from moe_lightning.data.store.corpus import open_corpus
 from moe_lightning.data.tokenize.tokenizers import CharTokenizer
 from moe_lightning.errors import UserError
@@ -28,8 +28,8 @@ def stored_text(source, **settings):
 @pytest.fixture
 def builds(monkeypatch):
     calls = []
-    build = store._build
-    monkeypatch.setattr(store, "_build", lambda *args: calls.append(args) or build(*args))
+    build = building._build
+    monkeypatch.setattr(building, "_build", lambda *args: calls.append(args) or build(*args))
     return calls
 
 
@@ -110,7 +110,7 @@ def test_max_tokens_takes_a_prefix_and_reads_no_further(tokenizer, write, prepar
 
 
 def test_every_tokenizer_holds_out_the_same_text(write, prose, monkeypatch):
-    monkeypatch.setattr(store, "MARK_TOKENS", 1)
+    monkeypatch.setattr(building, "TOKENS_BETWEEN_OFFSETS", 1)
     text = prose(140_000)
     expected = text.encode()[-round(0.1 * len(text.encode())) :].decode(errors="ignore")
     write("a.txt", text)
@@ -177,15 +177,6 @@ def test_memory_does_not_grow_with_the_corpus(write):
     assert peaks[1] < 1.2 * peaks[0]
 
 
-def test_a_store_of_version_1_is_still_read_and_written(write, prepare):
-    kept = Path(__file__).with_name("store_v1")
-    old = store.Store.from_entry("a.jsonl", kept, read_entry(kept))
-    assert old.in_vocabulary(CharTokenizer("abé"), None).tokens[:].tolist() == [1, 0, 3, 2, 0, 3]
-    new = Path(prepare(write("a.jsonl", ["ba", "", "éa"]))["sources"][0]["store"])
-    assert read_entry(new) == read_entry(kept)
-    assert (new / "tokens.bin").read_bytes() == (kept / "tokens.bin").read_bytes()
-
-
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
@@ -200,7 +191,7 @@ def test_a_store_of_version_1_is_still_read_and_written(write, prepare):
         ({"XDG_CACHE_HOME": "/xdg", "MOE_LIGHTNING_CACHE": "~/mine"}, "/home/mine"),
     ],
 )
-def test_the_cache_is_where_earlier_releases_put_it(variables, expected, monkeypatch):
+def test_the_cache_is_where_the_environment_says(variables, expected, monkeypatch):
     for name, value in {
         "HOME": "/home",
         "XDG_CACHE_HOME": "",

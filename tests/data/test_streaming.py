@@ -15,8 +15,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from moe_lightning.data.cache import cache_folder
-from moe_lightning.data.stream import lanes
 from moe_lightning.data.stream import source as streaming
+from moe_lightning.data.stream import strands
 from moe_lightning.data.tokenize.tokenizers import CharTokenizer, train_bpe
 from moe_lightning.errors import UserError
 
@@ -64,7 +64,6 @@ def test_a_stream_and_a_store_score_the_same_windows_of_a_validation_source(writ
 
     write("v.jsonl", ["a" * 300, "b" * 300])
     assert torch.equal(targets(), targets(stream=False)) and ord("b") in targets()
-    assert ord("b") not in targets(reading_rules=1)
 
 
 def test_a_single_document_is_held_out_by_its_start(write, stream):
@@ -147,7 +146,7 @@ def test_a_shuffled_pass_gives_every_token_once_and_none_that_is_held_out(
 def test_a_small_buffer_draws_on_several_long_documents_of_a_file_at_once(
     files, processes, write, stream, as_process, monkeypatch
 ):
-    monkeypatch.setattr(lanes, "BYTES_PER_PLACE", 100)
+    monkeypatch.setattr(strands, "BYTES_PER_STRAND", 100)
     for file, part in enumerate(np.split(np.arange(32), files)):
         write(f"c/{file}.jsonl", [chr(65 + n) * 95 for n in part])
     settings = {"val_source": write("v.txt", "valid"), "shuffle_buffer": 16 * 8, "batch_size": 8}
@@ -249,15 +248,6 @@ def test_two_processes_gather_their_cursors_and_each_resumes_its_own(write, stre
         assert torch.equal(torch.stack(train(data, 3)), torch.stack(expected))
 
 
-def test_a_cursor_of_version_1_resumes_in_file_order_and_stays_in_it(write, stream):
-    expected = train(stream(write("a.jsonl", DOCUMENTS), shuffle_buffer=0), 400)[5:]
-    first, second = stream("a.jsonl"), stream("a.jsonl")
-    first.load_state_dict(json.loads(Path(__file__).with_name("cursor_v1.json").read_bytes()))
-    resumed = train(first, 3)
-    second.load_state_dict(saved(first))
-    assert torch.equal(torch.stack(resumed + train(second, 392)), torch.stack(expected))
-
-
 def test_a_cursor_of_version_2_resumes_with_the_windows_that_followed_it(write, stream):
     for file in range(3):
         write(f"c/{file}.jsonl", DOCUMENTS[20 * file : 20 * file + 20])
@@ -281,6 +271,9 @@ def test_a_cursor_is_refused_where_it_would_be_wrong(write, stream, as_process):
     data.load_state_dict(state)
     with pytest.raises(UserError, match="1 process"):
         as_process(data, 0, 2).train_dataloader()
+    other_start = ["<9>", *DOCUMENTS[1:]]  # the file keeps its size
+    with pytest.raises(UserError, match="have changed"):
+        stream(write("a.jsonl", other_start)).load_state_dict(state)
     with pytest.raises(UserError, match="have changed"):
         stream(write("a.jsonl", DOCUMENTS[1:])).load_state_dict(state)
 

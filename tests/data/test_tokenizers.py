@@ -1,6 +1,4 @@
-import json
 import pickle
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -58,15 +56,9 @@ def test_the_stored_form_a_pickle_and_the_backend_give_the_same_ids(tokenizer):
     assert backend.token_to_id("<|endoftext|>") == tokenizer.eot_id
 
 
-def test_tokenizers_stored_in_version_1_still_load():
-    char, byte, subword = map(
-        tokenizer_from_dict, json.loads(Path(__file__).with_name("tokenizers_v1.json").read_bytes())
-    )
-    assert (char.encode("bé"), char.eot_id) == ([1, 2], 3)
-    assert (byte.encode("é"), byte.eot_id) == ([195, 169], None)
-    assert (subword.encode("abb"), subword.eot_id) == ([2, 1], 3)
-    with pytest.raises(UserError, match="version 2"):
-        tokenizer_from_dict({"version": 2, "kind": "char"})
+def test_a_tokenizer_of_a_later_version_is_refused():
+    with pytest.raises(UserError, match="version 3"):
+        tokenizer_from_dict({"version": 3, "kind": "char"})
 
 
 @pytest.mark.parametrize("character", ["!", "é", "🙂", "\udcff"], ids=ascii)

@@ -1,147 +1,147 @@
-"""Reads a source's files as documents, in pieces of bounded size."""
+"""Reads a source's files as documents: opens each file, and hands it to the reader of its format."""
 
-import bz2
 import codecs
-import gzip
 import io
 import lzma
-import re
-import shutil
 import sys
 import tarfile
-import tempfile
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain, groupby
-from operator import itemgetter
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO
 
 from xxhash import xxh3_64_intdigest
 
-from moe_lightning.data.readers.fields import Findings, Records, named_fields, record_texts
+from moe_lightning.data.readers.archives import BUFFER_BYTES, archive_members, decompress
+from moe_lightning.data.readers.arrow_records import arrow_records
+from moe_lightning.data.readers.fields import Records
+from moe_lightning.data.readers.json_records import json_records
+from moe_lightning.data.readers.pieces import PIECE_CHARACTERS, Findings, Piece
+from moe_lightning.data.readers.plain_text import text_pieces
 from moe_lightning.data.readers.ready_tokens import read_token_file
-from moe_lightning.data.readers.records import CHUNK_CHARACTERS, arrow_records, json_records
-from moe_lightning.data.readers.structured import NO_ANSWERS
+from moe_lightning.data.readers.records import record_pieces
 from moe_lightning.data.readers.tables import table_records
-from moe_lightning.data.sources.listing import (
-    LFS_POINTER,
-    Sample,
-    Shard,
-    Source,
-    format_in,
-    format_of,
-    is_hidden,
-    is_metadata_file,
-    refuse_lfs_pointer,
-    unescape,
-)
+from moe_lightning.data.sources.formats import format_to_read
 from moe_lightning.data.sources.remote import RemoteFile
-from moe_lightning.errors import UserError, warn
+from moe_lightning.data.sources.source import Sample, Source, SourceFile
+from moe_lightning.errors import UserError
 
-# Text, whether it starts a document, and whether it ends one. Only an empty document has no text.
-Piece = tuple[str, bool, bool]
-PIECE_CHARACTERS = 1 << 15
-# Subword tokenizers start a new word here anyway, so cutting here changes no token.
-LAST_WORD_BREAK = re.compile(r".*\S(?= \S)|.*\S\n(?=\S)", re.S)
-STARTS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-END_OF_TEXT = "<|endoftext|>"
+UNREADABLE_SUFFIXES = (".zip", ".7z", ".rar", ".xlsx", ".xls", ".docx", ".pdf")
+PIECES_PER_PROGRESS_UPDATE = 256
+
+Pieces = Generator[Piece, None, None]  # closing it closes the file that it is reading
 
 
 def read_source(
-    source: Source, shards: Sequence[Shard], activity: str, downloads: Path | None = None
-) -> Generator[Piece, None, None]:
-    """The pieces of all shards, or of the source's sample of them."""
-    pieces = _read_shards(source, shards, activity, downloads)
-    return _sampled(pieces, source.sample) if source.sample else pieces
+    source: Source, files: Sequence[SourceFile], activity: str, downloads: Path | None = None
+) -> Pieces:
+    """The pieces of all files, or of the source's sample of them.
+
+    On a terminal it shows a progress bar, labelled `activity`. Remote blocks are kept in `downloads`.
+    """
+    if sys.stderr.isatty():
+        pieces = _read_with_progress_bar(source, files, activity, downloads)
+    else:
+        pieces = _read_quietly(source, files, downloads)
+    if source.sample is not None:
+        return _sampled(pieces, source.sample)
+    return pieces
 
 
-def _sampled(pieces: Generator[Piece, None, None], sample: Sample) -> Generator[Piece, None, None]:
-    """Its text decides a document's side, so copies fall on the same one. A long one counts as several."""
+def read_file(source: Source, file: SourceFile, findings: Findings | None = None) -> Pieces:
+    with _open(file) as content:
+        yield from _read_content(content, file.path, source, findings or Findings())
+
+
+def _sampled(pieces: Pieces, sample: Sample) -> Pieces:
+    """A hash of its text decides whether a document is held out, so all copies of it go the same way.
+
+    A long document counts as several.
+    """
     unit: list[Piece] = []
     with closing(pieces):
         for piece in pieces:
             unit.append(piece)
-            text = "".join(text for text, _, _ in unit)
-            if piece[2] or len(text) > PIECE_CHARACTERS // 2:
-                chance = xxh3_64_intdigest(text.encode(), sample.seed % 2**64) / 2**64
-                if (chance < sample.fraction) == sample.held_out:
-                    yield from ((each[0], i == 1, i == len(unit)) for i, each in enumerate(unit, 1))
-                unit = []
+            text = "".join(each.text for each in unit)
+            if not piece.ends_document and len(text) <= PIECE_CHARACTERS // 2:
+                continue
+            draw = xxh3_64_intdigest(text.encode(), sample.seed % 2**64) / 2**64
+            is_held_out = draw < sample.fraction
+            if is_held_out == sample.held_out:
+                for each in unit:
+                    yield Piece(each.text, each is unit[0], each is unit[-1], each.structure)
+            unit = []
 
 
-def _read_shards(
-    source: Source, shards: Sequence[Shard], activity: str, downloads: Path | None
-) -> Generator[Piece, None, None]:
-    """With a progress bar if standard error is a terminal."""
-    if not sys.stderr.isatty():
-        for shard in shards:
-            with _open(shard, downloads) as file:
-                yield from _read_file(file, shard.path, source, Findings())
-        return
+def _read_quietly(source: Source, files: Sequence[SourceFile], downloads: Path | None) -> Pieces:
+    for file in files:
+        with _open(file, downloads) as content:
+            yield from _read_content(content, file.path, source, Findings())
+
+
+def _read_with_progress_bar(
+    source: Source, files: Sequence[SourceFile], activity: str, downloads: Path | None
+) -> Pieces:
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-    columns = (
+    progress = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         DownloadColumn(),
         TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
     )
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task(
-            f"{activity} {PurePath(source.name).name}", total=sum(shard.size for shard in shards)
-        )
-        done = 0
-        for shard in shards:
-            with _open(shard, downloads) as file:
-                for count, piece in enumerate(_read_file(file, shard.path, source, Findings())):
-                    if count % 256 == 0 and not file.closed:
-                        progress.update(task, completed=done + file.tell())
+    with progress:
+        total_bytes = sum(file.size for file in files)
+        task = progress.add_task(f"{activity} {PurePath(source.name).name}", total=total_bytes)
+        finished_bytes = 0
+        for file in files:
+            with _open(file, downloads) as content:
+                for number, piece in enumerate(_read_content(content, file.path, source, Findings())):
+                    if number % PIECES_PER_PROGRESS_UPDATE == 0 and not content.closed:
+                        progress.update(task, completed=finished_bytes + content.tell())
                     yield piece
-            done += shard.size
-
-
-def read_shard(
-    source: Source, shard: Shard, findings: Findings | None = None
-) -> Generator[Piece, None, None]:
-    with _open(shard) as file:
-        yield from _read_file(file, shard.path, source, findings or Findings())
+            finished_bytes += file.size
 
 
 @contextmanager
-def _open(shard: Shard, downloads: Path | None = None) -> Iterator[IO[bytes]]:
+def _open(file: SourceFile, downloads: Path | None = None) -> Iterator[IO[bytes]]:
     try:
-        with (
-            io.BufferedReader(RemoteFile(shard.path, shard.size, shard.stamp, downloads), 1 << 16)
-            if "://" in shard.path
-            else open(shard.path, "rb")
-        ) as file:
-            yield file
+        if file.is_remote:
+            with io.BufferedReader(RemoteFile(file, downloads), BUFFER_BYTES) as remote:
+                yield remote
+        else:
+            with open(file.path, "rb") as local:
+                yield local
     except OSError as error:
-        raise UserError(f"cannot read {shard.path}: {error.strerror or error}") from error
+        raise UserError(f"cannot read {file.path}: {error.strerror or error}") from error
 
 
-def _read_file(file: IO[bytes], name: str, source: Source, findings: Findings) -> Iterator[Piece]:
-    kind = format_in(source, name)
-    if source.loss_on == "answers" and kind == "tokens":
+def _read_content(content: IO[bytes], name: str, source: Source, findings: Findings) -> Iterator[Piece]:
+    file_format = format_to_read(source, name)
+    if source.loss_on == "answers" and file_format == "tokens":
         raise UserError(f"{name} does not say which tokens are answers. Set data.loss_on to all")
-    if name.lower().endswith((".zip", ".7z", ".rar", ".xlsx", ".xls", ".docx", ".pdf")):
+    if name.lower().endswith(UNREADABLE_SUFFIXES):
         raise UserError(
             f"cannot read {name}. Unpack it, or save it as plain text, JSON Lines, CSV or Parquet"
         )
     try:
-        if kind == "tar":
-            yield from _read_archive(file, name, source, findings)
-        elif kind == "tokens":
-            findings.formats.add(kind)
-            yield from read_token_file(_decompress(file, name), name, source.token_dtype)
-        elif kind == "text":
-            yield from _read_text(_decode(file, name, source), name, source, findings)
+        if file_format == "tar":
+            for member, member_content in archive_members(content, name, source.max_shards):
+                yield from _read_content(member_content, f"{name}/{member}", source, findings)
+        elif file_format == "text":
+            yield from text_pieces(_decode(content, name, source), name, source, findings)
+        elif file_format == "tokens":  # the whole file is one document
+            findings.formats.add(file_format)
+            for tokens, is_last in read_token_file(decompress(content, name), name, source.token_dtype):
+                yield Piece(tokens.as_text(), tokens.tokens_before == 0, is_last, tokens)
         else:
-            findings.formats.add(kind)
-            yield from _read_records(_records(kind, file, name, source), name, source, findings)
+            findings.formats.add(file_format)
+            yield from record_pieces(_records(file_format, content, name, source), name, source, findings)
     except UnicodeError as error:
         raise UserError(
             f"{name} is not valid {source.encoding or 'UTF-8'} text. "
@@ -153,145 +153,16 @@ def _read_file(file: IO[bytes], name: str, source: Source, findings: Findings) -
         ) from error
 
 
-def _read_records(records: Records, name: str, source: Source, findings: Findings) -> Iterator[Piece]:
-    for text in record_texts(records, name, source, findings):
-        if len(text) <= PIECE_CHARACTERS or type(text) is not str:  # a chat, say, is encoded whole
-            yield text, True, True
-        else:
-            yield from cut([text])
+def _records(file_format: str, content: IO[bytes], name: str, source: Source) -> Records:
+    if file_format == "json":
+        return json_records(_decode(content, name, source), name)
+    if file_format == "csv":
+        return table_records(_decode(content, name, source), name, source)
+    return arrow_records(decompress(content, name), name, source, file_format)
 
 
-def _records(kind: str, file: IO[bytes], name: str, source: Source) -> Records:
-    if kind == "json":
-        return json_records(_decode(file, name, source), name)
-    if kind == "csv":
-        return table_records(_decode(file, name, source), name, source)
-    return arrow_records(_decompress(file, name), name, source, kind)
-
-
-def _decode(file: IO[bytes], name: str, source: Source) -> IO[str]:
+def _decode(content: IO[bytes], name: str, source: Source) -> IO[str]:
     encoding = codecs.lookup(source.encoding or "utf-8").name
-    return io.TextIOWrapper(_decompress(file, name), "utf-8-sig" if encoding == "utf-8" else encoding)
-
-
-def _decompress(file: IO[bytes], name: str) -> IO[bytes]:
-    suffix = PurePath(name).suffix.lower()
-    if suffix in (".zst", ".zstd"):
-        import pyarrow  # zstandard's reader takes a file that was cut short for a whole one
-
-        return pyarrow.CompressedInputStream(file, "zstd")
-    opener: Any = {".gz": gzip.open, ".tgz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}.get(suffix)
-    return opener(file) if opener else file
-
-
-def _read_text(file: IO[str], name: str, source: Source, findings: Findings) -> Iterator[Piece]:
-    start = file.read(PIECE_CHARACTERS)
-    if "\0" in start:
-        raise UserError(
-            f"{name} holds NUL bytes, so it is not plain text in this encoding. "
-            "Set --data.encoding (utf-16-le, say) or --data.format, or remove them"
-        )
-    if source.format is None and STARTS_LIKE_JSON.match(start):
-        if named_fields(source) and source.reading_rules > 1:
-            findings.formats.add("json")
-            return _read_records(json_records(file, name, start), name, source, findings)
-        warn(f"{name} looks like JSON, but is read as plain text. Set --data.format to json, or to text")
-    if source.loss_on == "answers":
-        raise UserError(f"{name}: {NO_ANSWERS}")
-    findings.formats.add("text")
-    chunks = chain([start], iter(lambda: file.read(CHUNK_CHARACTERS), ""))
-    if mark := unescape(source.split_on):
-        return _split(chunks, mark, name)
-    if END_OF_TEXT in start:
-        warn(
-            f"{name} is read as one document, with {END_OF_TEXT} as text in it. "
-            f"To end a document at each, set --data.split_on '{END_OF_TEXT}'"
-        )
-    return cut(chunks)
-
-
-def _split(chunks: Iterable[str], mark: str, name: str) -> Iterator[Piece]:
-    def numbered_parts() -> Iterator[tuple[int, str]]:
-        document, rest = 0, ""
-        for chunk in chunks:
-            *ended, rest = (rest + chunk).split(mark)
-            yield from enumerate(ended, document)
-            document += len(ended)
-            sure = max(len(rest) - len(mark) + 1, 0)  # what follows may be the start of a mark
-            yield document, rest[:sure]
-            rest = rest[sure:]
-        yield document, rest
-        if not document:
-            warn(f"{name} does not hold data.split_on, {mark!r}, so it is one document")
-
-    for _, parts in groupby(numbered_parts(), itemgetter(0)):
-        for text, starts, ends in cut(map(itemgetter(1), parts)):
-            yield "" if starts and ends and text.isspace() else text, starts, ends
-
-
-def cut(chunks: Iterable[str]) -> Iterator[Piece]:
-    """Cut one document into pieces, at places that depend on its text alone and not on how it arrives."""
-    text, start, first = "", 0, True
-    for chunk in chunks:
-        text, start = text[start:] + chunk, 0
-        while len(text) - start > PIECE_CHARACTERS:
-            limit = start + PIECE_CHARACTERS
-            found = LAST_WORD_BREAK.match(text, limit - 256, limit) or LAST_WORD_BREAK.match(
-                text, start, limit
-            )
-            end = found.end() if found else limit
-            yield text[start:end], first, False
-            start, first = end, False
-    yield text[start:], first, True
-
-
-def _read_archive(file: IO[bytes], name: str, source: Source, findings: Findings) -> Iterator[Piece]:
-    """Members come in the archive's order, since a compressed file can only be read from its start."""
-    chosen = None
-    if source.max_shards is not None:
-        chosen = set(sorted(member for member, _ in _members(file, name, source))[: source.max_shards])
-        file.seek(0)
-    for member, content in _members(file, name, source):
-        if chosen is None or member in chosen:
-            yield from _read_file(content, f"{name}/{member}", source, findings)
-        if chosen is not None:
-            chosen.discard(member)
-            if not chosen:
-                return
-
-
-class _ForwardOnly(io.RawIOBase):
-    """Wraps a file so that it cannot seek, and stays open when the wrapper is closed."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def _members(file: IO[bytes], name: str, source: Source) -> Iterator[tuple[str, IO[bytes]]]:
-    stream = _decompress(io.BufferedReader(_ForwardOnly(file)), name)
-    with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16) as archive:
-        for member in archive:
-            path = PurePath(member.name).as_posix()
-            if not member.isfile() or is_hidden(path):
-                continue
-            content = archive.extractfile(member)
-            assert isinstance(content, io.BufferedReader)
-            refuse_lfs_pointer(content.peek(len(LFS_POINTER)), f"{name}/{path}", source)
-            if is_metadata_file(path):
-                warn(f"left out {path} in {name}, as not part of the corpus")
-            elif format_of(path) == "parquet":  # its index is at its end
-                with tempfile.TemporaryFile() as copy:
-                    shutil.copyfileobj(content, copy)
-                    yield path, copy
-            else:
-                yield path, io.BufferedReader(_ForwardOnly(content), 1 << 16)
-    while stream.read(1 << 20):  # the checksum comes last
-        pass
+    if encoding == "utf-8":
+        encoding = "utf-8-sig"  # this drops a byte-order mark
+    return io.TextIOWrapper(decompress(content, name), encoding)

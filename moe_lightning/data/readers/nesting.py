@@ -1,8 +1,10 @@
 """Takes records out of the containers that hold several: under a key, by column, or in a list on a path."""
 
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
+from moe_lightning.data.readers.fields import Records, keys_with_text
 from moe_lightning.errors import UserError
 
 MAX_DEPTH = 100
@@ -14,39 +16,69 @@ def strings_in(value: Any, depth: int = 0) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | dict):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from strings_in(inner, depth + 1)
+        children = value.values() if isinstance(value, dict) else value
+        for child in children:
+            yield from strings_in(child, depth + 1)
 
 
-def records_within(whole: dict[str, Any], text_keys: list[str]) -> list[Any]:
-    """The records of a file that is one JSON object. `text_keys` are those of its keys that name the text."""
+def unwrap_single_object(records: Records, named: list[str]) -> Records:
+    """If the whole file is one JSON object, the records within it. Otherwise `records` as they are."""
+    first = list(islice(records, 2))
+    if len(first) == 1:
+        line, whole = first[0]
+        if isinstance(whole, dict):
+            has_own_text = bool(keys_with_text(whole, named))
+            return ((line, record) for record in _records_within(whole, has_own_text))
+    return chain(first, records)
+
+
+def _records_within(whole: dict[str, Any], has_own_text: bool) -> list[Any]:
     values = list(whole.values())
-    if whole.keys() - {"index"} == {"columns", "data"} and _all(list, [*values, *whole["data"]]):
-        return [dict(zip(map(str, whole["columns"]), row, strict=False)) for row in whole["data"]]
-    if _all(dict, values) and all(value.keys() == values[0].keys() for value in values):
-        if values[0] and all(map(str.isdigit, values[0])):  # each column maps row numbers to cells
-            return [{column: whole[column][row] for column in whole} for row in values[0]]
-        if len(values) > 1 and not text_keys:
+
+    # pandas writes {"columns": [...], "data": [[...], ...]} with orient="split".
+    has_split_keys = whole.keys() - {"index"} == {"columns", "data"}
+    if has_split_keys and _are_all(list, [*values, *whole["data"]]):
+        columns = [str(column) for column in whole["columns"]]
+        return [dict(zip(columns, row, strict=False)) for row in whole["data"]]
+
+    if _are_all(dict, values) and all(value.keys() == values[0].keys() for value in values):
+        inner_keys = list(values[0])
+        if inner_keys and all(key.isdigit() for key in inner_keys):  # each column maps row numbers to cells
+            return [{column: whole[column][row] for column in whole} for row in inner_keys]
+        if len(values) > 1 and not has_own_text:  # each record lies under its own id
             return values
+
     lists = [value for value in values if isinstance(value, list) and value]
-    tables = [value for value in lists if _all(dict, value)]
-    if len(tables) == 1 and not text_keys and not tables[0][0].keys() & {"role", "from"}:  # not a chat
-        return tables[0]
-    if len(lists) == len(values) and not tables and len(set(map(len, lists))) == 1:
+    tables = [value for value in lists if _are_all(dict, value)]
+    if len(tables) == 1 and not has_own_text:
+        first_row = tables[0][0]
+        is_chat = "role" in first_row or "from" in first_row
+        if not is_chat:
+            return tables[0]
+
+    lengths = {len(value) for value in lists}
+    if len(lists) == len(values) and not tables and len(lengths) == 1:  # each column is a list of cells
         return [dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True)]
     return [whole]
 
 
-def _all(kind: type, values: list[Any]) -> bool:
-    return bool(values) and all(isinstance(value, kind) for value in values)
+def _are_all(kind: type, values: list[Any]) -> bool:
+    return len(values) > 0 and all(isinstance(value, kind) for value in values)
 
 
-def spread(record: Any, path: str) -> Iterator[Any]:
-    """A copy of the record for each item of the lists that a dotted path leads through."""
+def expand_lists(records: Records, path: str) -> Records:
+    """A copy of each record for each item of the lists that a dotted path leads through."""
+    for number, record in records:
+        for copy in _copies(record, path):
+            yield number, copy
+
+
+def _copies(record: Any, path: str) -> Iterator[Any]:
     outer, _, inner = path.partition(".")
-    if not (inner and isinstance(record, dict) and outer in record and path not in record):
+    if not inner or not isinstance(record, dict) or outer not in record or path in record:
         yield record
         return
-    for item in record[outer] if isinstance(record[outer], list) else [record[outer]]:
-        for each in spread(item, inner):
-            yield {**record, outer: each}
+    items = record[outer] if isinstance(record[outer], list) else [record[outer]]
+    for item in items:
+        for copy in _copies(item, inner):
+            yield {**record, outer: copy}

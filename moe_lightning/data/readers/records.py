@@ -1,180 +1,116 @@
-"""Reads JSON, JSON Lines, Parquet and Arrow files as numbered records, in constant memory."""
+"""Turns each record into a document: a text, a text after a prompt, a chat, or token ids."""
 
-import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import IO, Any
+from typing import Any
 
-from moe_lightning.data.readers.fields import TEXT_FIELDS, named_fields, normalized
-from moe_lightning.data.readers.structured import BESIDE_THE_TEXT
-from moe_lightning.data.sources.listing import Source
-from moe_lightning.errors import UserError
+from moe_lightning.data.readers.chats import is_chat, read_chat
+from moe_lightning.data.readers.detection import detect_text_field
+from moe_lightning.data.readers.fields import Records, Template, as_text, named_fields, require_field
+from moe_lightning.data.readers.nesting import expand_lists, unwrap_single_object
+from moe_lightning.data.readers.pieces import NO_ANSWERS, PIECE_CHARACTERS, Findings, Piece, Prompted, cut
+from moe_lightning.data.readers.ready_tokens import IDS_FIELD, is_ids, read_record_ids
+from moe_lightning.data.sources.formats import format_to_read
+from moe_lightning.data.sources.source import Source
+from moe_lightning.errors import UserError, warn
 
-MAX_RECORD_CHARACTERS = 1 << 26
-CHUNK_CHARACTERS = 1 << 17
-# A byte-order mark lies between records where files were joined with `cat`.
-SPACE = re.compile("[ \t\n\ufeff]*")
-BEFORE_AN_OBJECT = re.compile(r"[ \t\n]*,[ \t\n]*(?=\{)")
-
-
-def too_large(where: str) -> UserError:
-    return UserError(
-        f"{where}: a record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
-        "Look for an unclosed quote, split the record, or save it as a plain text file, which has no limit"
-    )
+JSON_SUFFIX = re.compile(r"\.json(\.\w+)?$", re.I)  # it may be compressed
 
 
-class _JsonScanner:
-    """Hands a file to Python's decoder a value at a time, and counts lines.
-
-    ijson would spare us this, but it turns half of a character into "?", refuses NaN and names no line.
-    """
-
-    def __init__(self, file: IO[str], name: str, start: str) -> None:
-        self.file, self.name = file, name
-        self.text, self.position, self.line = start, 0, 1
-        self.decode = json.JSONDecoder().raw_decode
-
-    def _read_more(self) -> bool:
-        rest = self.text[self.position :]
-        if len(rest) > MAX_RECORD_CHARACTERS:
-            raise too_large(f"{self.name}, line {self.line}")
-        # Growing by a factor keeps the repeated parsing of a long record linear.
-        more = self.file.read(
-            min(max(CHUNK_CHARACTERS, 3 * len(rest)), MAX_RECORD_CHARACTERS + 1 - len(rest))
-        )
-        if more:
-            self.text, self.position = rest + more, 0
-        return bool(more)
-
-    def peek(self) -> str:
-        """The next character that is not white space; nothing at the end of the file."""
-        while True:
-            end = SPACE.match(self.text, self.position).end()  # type: ignore[union-attr]
-            self.line += self.text.count("\n", self.position, end)
-            self.position = end
-            if end < len(self.text) or not self._read_more():
-                return self.text[end : end + 1]
-
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self.position += found
-        return found
-
-    def value(self) -> tuple[int, Any]:
-        while True:
-            try:
-                value, end = self.decode(self.text, self.position)
-                break
-            except json.JSONDecodeError as error:
-                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if not (cut_off and self._read_more()):
-                    line = self.line + self.text.count("\n", self.position, error.pos)
-                    noticed = f", noticed on line {line}" if line > self.line else ""
-                    raise self.broken(
-                        error.msg.removesuffix(" at").removesuffix(" starting") + noticed
-                    ) from None
-            except (RecursionError, ValueError):
-                raise self.broken("nested too deeply, or a number is too long") from None
-        line = self.line
-        self.line += self.text.count("\n", self.position, end)
-        self.position = end
-        return line, value
-
-    def whole_lines(self) -> Iterator[tuple[int, Any]]:
-        """The quick way through JSON Lines: objects that fill a line each. It leaves all else to `value`."""
-        text, start, line = self.text, self.position, self.line
-        values = []
-        with suppress(RecursionError, ValueError):
-            while (stop := text.find("\n", start)) > 0 and text[start] == "{":
-                value, end = self.decode(text, start)
-                if end != stop:
-                    break
-                values.append(value)
-                start = stop + 1
-        self.position, self.line = start, line + len(values)
-        return enumerate(values, line)
-
-    def further_objects(self) -> list[tuple[int, Any]]:
-        """The quick way through an array: the whole objects that follow a value."""
-        text, counted, objects = self.text, self.position, []
-        with suppress(RecursionError, ValueError):
-            while comma := BEFORE_AN_OBJECT.match(text, self.position):
-                value, self.position = self.decode(text, start := comma.end())
-                self.line += text.count("\n", counted, start)
-                counted = start
-                objects.append((self.line, value))
-        self.line += text.count("\n", counted, self.position)
-        return objects
-
-    def broken(self, reason: str) -> UserError:
-        return UserError(
-            f"{self.name}, line {self.line}: not valid JSON ({reason}). Fix or remove the record"
-        )
-
-
-def json_records(file: IO[str], name: str, start: str = "") -> Iterator[tuple[int, Any]]:
-    """Values one after another, or in an array: the suffix does not tell which, as Dolma's .json.gz shows."""
-    scanner = _JsonScanner(file, name, start)
-    while first := scanner.peek():
-        if first != "[":
-            yield scanner.value()
-            scanner.peek()
-            yield from scanner.whole_lines()
-            continue
-        scanner.take("[")
-        while not scanner.take("]"):
-            yield scanner.value()
-            yield from scanner.further_objects()
-            if not scanner.take(",") and scanner.peek() != "]":
-                raise scanner.broken(
-                    "expected ',' or ']'" if scanner.peek() else "the file ends inside an array"
-                )
-        if scanner.peek():
-            raise scanner.broken("more follows the array; JSON Lines needs an object on each line")
-
-
-def arrow_records(file: IO[bytes], name: str, source: Source, kind: str) -> Iterator[tuple[int, Any]]:
-    import pyarrow
-    import pyarrow.parquet
-
+def record_pieces(records: Records, name: str, source: Source, findings: Findings) -> Iterator[Piece]:
+    """The pieces of each record's document. A null gives an empty document."""
     named = named_fields(source)
-    wanted = {normalized(part) for field in named or TEXT_FIELDS for part in (field, field.partition(".")[0])}
+    if JSON_SUFFIX.search(name):
+        records = unwrap_single_object(records, named)
+    for path in named:
+        if "." in path:
+            records = expand_lists(records, path)
+    field = None
+    if not named:
+        field, records = detect_text_field(records, name, source)
+    elif source.template is None:
+        field = named[0]
+    if field is not None:
+        findings.add_field(field)
 
-    def needed(columns: list[str]) -> list[str]:
-        found = [column for column in columns if normalized(column) in wanted]
-        if len(found) < max(len(set(named)), 1) or source.prompt is not None:
-            return columns  # for the message, the choice or the prompt
-        return found + [each for each in columns if named and each in BESIDE_THE_TEXT and each not in found]
-
-    number = 0
-    try:
-        if kind == "parquet":
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            batches = table.iter_batches(256, columns=needed(table.schema_arrow.names), use_threads=False)
-        elif _starts_with(file, b"ARROW1"):
-            batches = map((table := pyarrow.ipc.open_file(file)).get_batch, range(table.num_record_batches))
+    reader = _RecordReader(name, source, field, findings)
+    for number, record in records:
+        try:
+            document = reader.read(record, number)
+            text = document.text
+            if not text.isascii():
+                text.encode()  # JSON can spell half of a surrogate pair, which this refuses
+        except UserError as error:
+            raise UserError(f"{reader.location(number)}: {error}") from None
+        except UnicodeEncodeError as error:
+            half = error.object[error.start]
+            raise UserError(
+                f"{reader.location(number)}: {half!a} is half of a character. Fix the record"
+            ) from None
+        if len(text) <= PIECE_CHARACTERS or document.structure is not None:
+            yield document  # only plain text can be tokenised in pieces
         else:
-            batches = pyarrow.ipc.open_stream(file)
-        for batch in batches:
-            for record in batch.select(needed(batch.schema.names)).to_pylist():
-                number += 1
-                if any(
-                    isinstance(value, str) and len(value) > MAX_RECORD_CHARACTERS for value in record.values()
-                ):
-                    raise too_large(f"{name}, row {number}")
-                yield number, record
-    except pyarrow.ArrowException as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"cannot read {name} as {kind}: {reason}. If it is damaged, fetch it again"
-        ) from error
+            yield from cut([text])
+
+    if reader.template is not None and reader.template.found:
+        absent = [each for each in named if each not in reader.template.found]
+        if absent:
+            warn(f"no record of {name} has the field {absent[0]!r} of data.template, so it is left empty")
 
 
-def _starts_with(file: IO[bytes], magic: bytes) -> bool:
-    if not file.seekable():
-        return False
-    found = file.read(len(magic)) == magic
-    file.seek(0)
-    return found
+class _RecordReader:
+    """Reads the records of one file."""
+
+    def __init__(self, name: str, source: Source, field: str | None, findings: Findings) -> None:
+        self.name = name
+        self.unit = "row" if format_to_read(source, name) in ("parquet", "arrow") else "line"
+        self.field = field
+        self.template = None if source.template is None else Template(source.template, findings)
+        self.prompt = None if source.prompt is None else Template(source.prompt, findings)
+        self.answers_only = source.loss_on == "answers"
+
+    def location(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+    def read(self, record: Any, number: int) -> Piece:
+        """The record's whole document."""
+        if not isinstance(record, dict):
+            value = record
+        elif self.template is not None:
+            value = self.template.fill(record)
+        elif self.field in record:
+            value = record[self.field]
+        else:
+            value = require_field(record, self.field or "text")
+
+        if self.field == IDS_FIELD and value and not is_ids(value):
+            raise UserError(
+                f"{IDS_FIELD} must be a list of whole numbers, not {value!r:.40}. "
+                "Save the ids as numbers, in JSON or Parquet, or name a text in --data.text_field"
+            )
+        if not isinstance(value, str):
+            if is_chat(value) or is_ids(value):
+                return self._chat_or_ids(value, record, number)
+            what = f"the field {self.field!r}" if isinstance(record, dict) else "the record"
+            value = as_text(value, what)
+        if value and (self.answers_only or self.prompt is not None):
+            return self._after_prompt(value, record)
+        return Piece(value, True, True)
+
+    def _chat_or_ids(self, value: list[Any], record: object, number: int) -> Piece:
+        if self.prompt is not None:
+            raise UserError("data.prompt goes before a text, not before a chat or token ids. Set it to null")
+        if is_chat(value):
+            chat = read_chat(value, record, self.answers_only, self.location(number))
+            return Piece(chat.text, True, True, chat)
+        tokens = read_record_ids(value, record, self.answers_only, self.location(number))
+        return Piece(tokens.as_text(), True, True, tokens)
+
+    def _after_prompt(self, answer: str, record: object) -> Piece:
+        if self.prompt is None:
+            raise UserError(NO_ANSWERS)
+        prompt = self.prompt.fill(record)
+        text = prompt + answer
+        if self.answers_only:
+            return Piece(text, True, True, Prompted(answers=[(len(prompt), len(text))]))
+        return Piece(text, True, True)

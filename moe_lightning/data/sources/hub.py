@@ -11,65 +11,72 @@ from contextlib import suppress
 from pathlib import Path
 
 from moe_lightning.data.cache import entry_folder
-from moe_lightning.data.sources.remote import outage, patiently, reason
+from moe_lightning.data.sources.retries import first_line, outage_kind, with_retries
+from moe_lightning.data.sources.source import SourceFile
 from moe_lightning.errors import UserError
-
-Files = dict[str, tuple[int, str]]  # each address, with the file's size and the hash of its content
 
 
 def has_data_set_card(folder: Path) -> bool:
     """Whether the folder's README declares subsets or splits, as that of a clone from the Hub does."""
     card = folder / "README.md"
-    header = re.match(rb"---\s.*?\n---", card.read_bytes(), re.S) if card.is_file() else None
-    return bool(header and re.search(rb"^(configs|dataset_info):", header[0], re.M))
+    if not card.is_file():
+        return False
+    header = re.match(rb"---\s.*?\n---", card.read_bytes(), re.S)
+    if header is None:
+        return False
+    return re.search(rb"^(configs|dataset_info):", header[0], re.M) is not None
 
 
-def hub_files(name: str, subset: str | None, split: str, revision: str | None) -> Files:
+def hub_files(name: str, subset: str | None, split: str, revision: str | None) -> list[SourceFile]:
     """`name` is OWNER/NAME, or a folder laid out like a data set."""
     # Compute nodes are often offline. There, the saved listing lets us find a store that was built earlier.
     listing = entry_folder("listing", [name, subset, split, revision]).with_suffix(".json")
-    saved = _saved(listing)
+    saved = _read_listing(listing)
     try:
         if os.path.isdir(name):
-            return _resolve(name, subset, split, revision)
+            return _find_files(name, subset, split, revision)
         if saved and _is_current(saved, name, revision):
             return saved
-        files = patiently(lambda: _resolve(name, subset, split, revision), name)
+        files = with_retries(lambda: _find_files(name, subset, split, revision), name)
     except UserError:
         raise
     except Exception as error:  # datasets, the Hub's client and its HTTP library each have their own types
-        if outage(error) and saved:
-            return saved
+        to_check = "data.source, data.subset and data.revision"
+        if outage_kind(error):
+            if saved:
+                return saved
+            to_check = f"the network, and {to_check}"
         raise UserError(
-            f"cannot open {name} as a folder or a Hub data set: {reason(error)}. "
-            f"Check {'the network, and ' if outage(error) else ''}data.source, data.subset and data.revision"
+            f"cannot open {name} as a folder or a Hub data set: {first_line(error)}. Check {to_check}"
         ) from error
-    with suppress(OSError):  # a stream needs no cache
-        listing.parent.mkdir(parents=True, exist_ok=True)
-        partial = listing.with_suffix(f".{os.getpid()}")
-        partial.write_text(json.dumps(files), "utf-8")
-        partial.replace(listing)
+    _save_listing(listing, files)
     return files
 
 
-def _saved(listing: Path) -> Files:
+def _read_listing(listing: Path) -> list[SourceFile]:
     try:
-        files = json.loads(listing.read_bytes())
+        return [SourceFile(**file) for file in json.loads(listing.read_bytes())]
     except (OSError, ValueError):
-        return {}
-    # Release 0.1.0 saved the sizes alone.
-    return {address: (each, "") if isinstance(each, int) else tuple(each) for address, each in files.items()}
+        return []
 
 
-def _is_current(files: Files, name: str, revision: str | None) -> bool:
-    """One request that is not retried, so that being offline costs little time."""
+def _save_listing(listing: Path, files: list[SourceFile]) -> None:
+    with suppress(OSError):  # a stream must work without a writable cache
+        listing.parent.mkdir(parents=True, exist_ok=True)
+        partial = listing.with_suffix(f".{os.getpid()}")
+        partial.write_text(json.dumps(files, default=vars), "utf-8")
+        partial.replace(listing)
+
+
+def _is_current(files: list[SourceFile], name: str, revision: str | None) -> bool:
+    """This makes one request and does not retry it, so that being offline costs little time."""
     from huggingface_hub import HfApi
 
     commit = HfApi().dataset_info(name, revision=revision, timeout=10).sha
-    return all(f"@{commit}/" in address and stamp for address, (_, stamp) in files.items())
+    return all(f"@{commit}/" in file.path for file in files)
 
 
-def _resolve(name: str, subset: str | None, split: str, revision: str | None) -> Files:
+def _find_files(name: str, subset: str | None, split: str, revision: str | None) -> list[SourceFile]:
     import datasets
     import fsspec
 
@@ -87,9 +94,9 @@ def _resolve(name: str, subset: str | None, split: str, revision: str | None) ->
     if split not in splits:
         names = ", ".join(map(str, splits))
         raise UserError(f"{name} has no split {split!r}. Set data.split or data.val_split to one of: {names}")
-    files = {}
-    for address in map(str, splits[split]):
+    files = []
+    for address in dict.fromkeys(map(str, splits[split])):
         file_system, path = fsspec.url_to_fs(address)
         details = file_system.info(path)
-        files[address] = details["size"], details.get("blob_id") or ""
+        files.append(SourceFile(address, details["size"], details.get("blob_id") or ""))
     return files

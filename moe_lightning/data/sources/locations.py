@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from moe_lightning.data.sources.source import BUILT_IN
+
 PATH_SETTINGS = ("source", "val_source", "tokenizer")
+NEVER_PATHS = ("", BUILT_IN, "char", "byte", "bpe")
 
 
 def locate_data(settings: Mapping[str, Any], beside: Path = Path()) -> dict[str, Any]:
@@ -14,17 +17,18 @@ def locate_data(settings: Mapping[str, Any], beside: Path = Path()) -> dict[str,
 
 
 def locate(source: Any, beside: Path = Path()) -> Any:
-    """A path is looked for in the working folder, and then `beside` its config."""
+    """A path is looked for in the working folder, and then in `beside`, the folder of its config."""
     if isinstance(source, list | tuple):
-        return [locate(part, beside) for part in source]
+        return [locate(path, beside) for path in source]
     if isinstance(source, dict):
-        entries = {
-            name: entry if isinstance(entry, dict) else {"weight": entry} for name, entry in source.items()
-        }
-        return {name: locate_data({"source": name, **entry}, beside) for name, entry in entries.items()}
+        mix = {}
+        for name, entry in source.items():
+            options = entry if isinstance(entry, dict) else {"weight": entry}
+            mix[name] = locate_data({"source": name, **options}, beside)
+        return mix
     if isinstance(source, os.PathLike):
         source = os.fspath(source)
-    if isinstance(source, str) and source not in ("", "python-stdlib", "char", "byte", "bpe"):
+    if isinstance(source, str) and source not in NEVER_PATHS:
         for folder in (Path(), beside):
             if (folder / source).exists() or glob.glob(source, root_dir=folder, recursive=True):
                 return str((folder / source).absolute())
@@ -32,14 +36,19 @@ def locate(source: Any, beside: Path = Path()) -> Any:
 
 
 def map_paths(settings: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    """Data settings that have been located, with `change` applied to each path, also within a mix."""
+    """Applies `change` to each path in data settings that have been located, also within a mix."""
 
     def changed(source: Any) -> Any:
+        if isinstance(source, str):
+            return change(source)
         if isinstance(source, list):
-            return list(map(changed, source))
+            return [changed(path) for path in source]
         if isinstance(source, Mapping):
-            return {name: map_paths(e, change) if isinstance(e, Mapping) else e for name, e in source.items()}
-        return change(source) if isinstance(source, str) else source
+            return {
+                name: map_paths(entry, change) if isinstance(entry, Mapping) else entry
+                for name, entry in source.items()
+            }
+        return source
 
     return {key: changed(value) if key in PATH_SETTINGS else value for key, value in settings.items()}
 

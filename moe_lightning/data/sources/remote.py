@@ -1,67 +1,36 @@
-"""Reads a remote file block by block, and waits for a server that fails for a while."""
+"""Reads a remote file block by block."""
 
 import io
 import os
-import time
-from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from moe_lightning.data.cache import fingerprint
-from moe_lightning.errors import UserError, warn
+from moe_lightning.data.sources.retries import first_line, with_retries
+from moe_lightning.data.sources.source import SourceFile
+from moe_lightning.errors import UserError
 
 BLOCK_BYTES = 1 << 22
-PAUSES = (1, 2, 4, 8, 15, *[30] * 30)  # in seconds, on top of the client's own retries
-# Of httpx, of requests and of Python: the Hub's client has used each, and they share no base class.
-NETWORK_ERRORS = {"TransportError", "ChunkedEncodingError", "Timeout", "ConnectionError", "TimeoutError"}
-
-Result = TypeVar("Result")
-_has_connected = False
+BLOCKS_IN_MEMORY = 4  # a Parquet reader alternates between columns
 
 
 class Unreachable(UserError):
-    """A remote file cannot be had now. What was built from it may still be in the cache."""
-
-
-def outage(error: BaseException | None) -> str | None:
-    """Whether the "server" or the "network" has failed. None for an error that waiting will not mend."""
-    while error is not None:
-        if status := getattr(getattr(error, "response", None), "status_code", None):
-            return "server" if status in (408, 429) or status >= 500 else None
-        if NETWORK_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
-            return "network"
-        error = error.__cause__
-    return None
-
-
-def reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-
-
-def patiently(request: Callable[[], Result], name: str) -> Result:
-    """Try again through an outage, unless this process has never had a network."""
-    global _has_connected
-    pauses = iter(PAUSES)
-    while True:
-        try:
-            result, _has_connected = request(), True
-            return result
-        except Exception as error:
-            may_pass = outage(error) == "server" or (outage(error) == "network" and _has_connected)
-            if not may_pass or (pause := next(pauses, None)) is None:
-                raise
-            warn(f"cannot reach {name}. Trying again for at least {sum(PAUSES) // 60} minutes")
-            time.sleep(pause)
+    """A remote file cannot be fetched now. What was built from it may still be in the cache."""
 
 
 class RemoteFile(io.RawIOBase):
-    """With `downloads`, a folder, each block is kept there and fetched only once."""
+    """With `downloads`, a folder, each block is kept there, so that a later process need not fetch it again.
 
-    def __init__(self, address: str, size: int, stamp: str, downloads: Path | None) -> None:
-        self.address, self.size, self.position = address, size, 0
-        self.kept = downloads and downloads / fingerprint(stamp or address)[:32]
-        self.block = lru_cache(4)(self._block)  # a Parquet reader alternates between columns
+    fsspec's caches do not serve here: its block cache keeps a closed file's blocks in memory until the
+    garbage collector runs, and its cache on disk does not record which blocks a killed process had fetched.
+    """
+
+    def __init__(self, file: SourceFile, downloads: Path | None) -> None:
+        self.file = file
+        self.downloads = downloads
+        self.position = 0
+        self.block = lru_cache(BLOCKS_IN_MEMORY)(self._load_block)
 
     def readable(self) -> bool:
         return True
@@ -70,7 +39,8 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.file.size}
+        self.position = origins[whence] + offset
         return self.position
 
     def close(self) -> None:
@@ -78,7 +48,7 @@ class RemoteFile(io.RawIOBase):
         super().close()
 
     def readinto(self, buffer: Any) -> int:
-        if self.position >= self.size:
+        if self.position >= self.file.size:
             return 0
         number, start = divmod(self.position, BLOCK_BYTES)
         data = self.block(number)[start : start + len(buffer)]
@@ -86,31 +56,37 @@ class RemoteFile(io.RawIOBase):
         self.position += len(data)
         return len(data)
 
-    def _block(self, number: int) -> bytes:
+    def _load_block(self, number: int) -> bytes:
         start = number * BLOCK_BYTES
-        length, copy = min(BLOCK_BYTES, self.size - start), self.kept and self.kept.with_suffix(f".{start}")
-        if copy and copy.exists() and copy.stat().st_size == length:
+        length = min(BLOCK_BYTES, self.file.size - start)
+        if self.downloads is None:
+            return self._download(start, length)
+        name = fingerprint(self.file.stamp or self.file.path)[:32]
+        copy = self.downloads / f"{name}.{start}"
+        if copy.exists() and copy.stat().st_size == length:
             return copy.read_bytes()
-        try:
-            data = patiently(lambda: self._fetch(start, length), self.address)
-        except Exception as error:  # an HTTP library has types of its own
-            raise Unreachable(
-                f"cannot read {self.address}: {reason(error)}. Run the same command again later"
-            ) from error
-        if copy:
-            with copy.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+        data = self._download(start, length)
+        with copy.open("wb") as written:
+            written.write(data)
+            written.flush()
+            os.fsync(written.fileno())
         return data
 
-    def _fetch(self, start: int, length: int) -> bytes:
+    def _download(self, start: int, length: int) -> bytes:
+        try:
+            return with_retries(lambda: self._request(start, length), self.file.path)
+        except Exception as error:  # an HTTP library has types of its own
+            raise Unreachable(
+                f"cannot read {self.file.path}: {first_line(error)}. Run the same command again later"
+            ) from error
+
+    def _request(self, start: int, length: int) -> bytes:
         import fsspec
 
-        file_system, path = fsspec.url_to_fs(self.address)
-        with file_system.open(path, "rb", cache_type="none", size=self.size) as file:
-            file.seek(start)
-            data = file.read(length)
+        file_system, path = fsspec.url_to_fs(self.file.path)
+        with file_system.open(path, "rb", cache_type="none", size=self.file.size) as remote:
+            remote.seek(start)
+            data = remote.read(length)
         if len(data) != length:
-            raise ConnectionError(f"{len(data):,} bytes came of {length:,}")
+            raise ConnectionError(f"only {len(data):,} of {length:,} bytes arrived")
         return data

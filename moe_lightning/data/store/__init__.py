@@ -1,1 +1,1 @@
-"""A corpus that is tokenised once and kept in the cache."""
+"""A corpus that is tokenised once and kept in the cache. `corpus.py` is the way in."""

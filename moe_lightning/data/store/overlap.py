@@ -1,4 +1,4 @@
-"""Measures how much of the validation text is also trained on."""
+"""Measures how much of the validation text is also trained on, from an index of each store's documents."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,32 +8,36 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from moe_lightning.data.sources.listing import Shard
-from moe_lightning.errors import warn
+from moe_lightning.data.store.counts import Utf8Piece
 
-INDEX = "documents.bin"
-ENTRY = np.dtype([("hash", "<u8"), ("end", "<u8")])  # `end` counts the bytes of text so far
+INDEX_ENTRY = np.dtype([("hash", "<u8"), ("end", "<u8")])  # `end` counts the bytes of text so far
 MAX_OVERLAP = 0.01
-COMPARED_DOCUMENTS = CHUNK_DOCUMENTS = 1 << 18
-COMPARED_BYTES = 1 << 16  # of files that have one size
+COMPARED_DOCUMENTS = 1 << 18
+CHUNK_DOCUMENTS = 1 << 18
 
 
 class IndexWriter:
     """Writes an entry for each document that is not empty."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._hash, self._bytes = path, 0, 0
+        self.path = path
+        self._unfinished_hash = 0  # of a document that goes on in the next batch
+        self._text_bytes = 0
         path.write_bytes(b"")
 
-    def add(self, encoded: Iterable[tuple[bytes, bool]]) -> None:
+    def add(self, pieces: Iterable[Utf8Piece]) -> None:
         entries: list[int] = []
-        digest, size = self._hash, self._bytes
-        for text, ends in encoded:
-            digest, size = xxh3_64_intdigest(text, digest), size + len(text)
-            if ends:
-                entries += digest, size
-                digest = 0
-        self._hash, self._bytes = digest, size
+        document_hash = self._unfinished_hash
+        text_bytes = self._text_bytes
+        for text, ends_document in pieces:
+            document_hash = xxh3_64_intdigest(text, document_hash)
+            text_bytes += len(text)
+            if ends_document:
+                entries.append(document_hash)
+                entries.append(text_bytes)
+                document_hash = 0
+        self._unfinished_hash = document_hash
+        self._text_bytes = text_bytes
         with self.path.open("ab") as file:
             file.write(np.array(entries, "<u8").data)
 
@@ -46,66 +50,45 @@ class DocumentRange:
     start: int
     stop: int
 
+    def _entries(self, start: int, count: int) -> np.ndarray:
+        return np.fromfile(self.path, INDEX_ENTRY, count, offset=start * INDEX_ENTRY.itemsize)
+
     def hashes(self) -> Iterator[np.ndarray]:
         for start in range(self.start, self.stop, CHUNK_DOCUMENTS):
-            count = min(CHUNK_DOCUMENTS, self.stop - start)
-            yield np.fromfile(self.path, ENTRY, count, offset=start * ENTRY.itemsize)["hash"]
+            yield self._entries(start, min(CHUNK_DOCUMENTS, self.stop - start))["hash"]
 
     def split(self, val_fraction: float, separator_bytes: int) -> tuple["DocumentRange", "DocumentRange"]:
-        """As `Store.split`. The document in which the cut falls belongs to validation."""
+        """Cuts where `Store.split` does. The document in which the cut falls belongs to validation."""
 
-        def end(number: int) -> int:
-            (entry,) = np.fromfile(self.path, ENTRY, 1, offset=number * ENTRY.itemsize)
-            return int(entry["end"]) + (number + 1) * separator_bytes
+        def end_of(document: int) -> int:
+            (entry,) = self._entries(document, 1)
+            return int(entry["end"]) + (document + 1) * separator_bytes
 
-        total = end(self.stop - 1) - separator_bytes if self.stop else 0
-        cut = bisect_right(range(self.stop), total - round(val_fraction * total), key=end)
+        total_bytes = end_of(self.stop - 1) - separator_bytes if self.stop else 0
+        train_bytes = total_bytes - round(val_fraction * total_bytes)
+        cut = bisect_right(range(self.stop), train_bytes, key=end_of)
         return replace(self, stop=cut), replace(self, start=cut)
 
 
 def overlap(train: Sequence[DocumentRange], validation: Sequence[DocumentRange]) -> float:
     """The share of the validation documents, or of an even sample of them, whose text is also in `train`."""
-    stride = sum(each.stop - each.start for each in validation) // COMPARED_DOCUMENTS + 1
+    documents = sum(each.stop - each.start for each in validation)
+    stride = documents // COMPARED_DOCUMENTS + 1
     samples = [chunk[::stride].copy() for each in validation for chunk in each.hashes()]
     if not samples:
         return 0.0
-    wanted, counts = np.unique(np.concatenate(samples), return_counts=True)
-    found = np.zeros(len(wanted), bool)
-    for chunk in (np.sort(chunk) for each in train for chunk in each.hashes()):
-        places = np.searchsorted(wanted, chunk) % len(wanted)
-        found[places[wanted[places] == chunk]] = True
-    return float(counts[found].sum() / counts.sum())
+    sampled, copies = np.unique(np.concatenate(samples), return_counts=True)
+    is_trained_on = np.zeros(len(sampled), bool)
+    for each in train:
+        for chunk in each.hashes():
+            hashes = np.sort(chunk)  # the search is faster in order
+            positions = np.searchsorted(sampled, hashes).clip(max=len(sampled) - 1)
+            is_match = sampled[positions] == hashes
+            is_trained_on[positions[is_match]] = True
+    return float(copies[is_trained_on].sum() / copies.sum())
 
 
-def describe_overlap(share: float | None) -> str | None:
-    if share is None or share <= MAX_OVERLAP:
+def describe_overlap(share: float) -> str | None:
+    if share <= MAX_OVERLAP:
         return None
     return f"{share:.1%} of the validation documents are also trained on"
-
-
-def describe_copies(
-    train: Sequence[Shard], validation: Sequence[Shard], held_out: Sequence[Shard]
-) -> str | None:
-    """For a stream, which is not read ahead. `held_out` are those of `train` that give validation text."""
-
-    def content(shard: Shard) -> tuple[int, str | bytes]:
-        if "://" in shard.path:
-            return shard.size, shard.stamp or shard.path
-        with open(shard.path, "rb") as file:
-            return shard.size, file.read(COMPARED_BYTES)
-
-    scored = {shard.size for shard in (*validation, *held_out)} - {0}
-    trained: dict[int, list[Shard]] = {}
-    for shard in train:
-        if shard.size in scored:
-            trained.setdefault(hash(content(shard)), []).append(shard)
-    for shard in (*validation, *held_out):
-        copies = trained.get(hash(content(shard)), [])
-        if copies := [each for each in copies if each != shard or shard in validation]:
-            return f"validation reads {shard.path}, and training the same text in {copies[0].path}"
-    return None
-
-
-def warn_of_leak(leak: str | None) -> None:
-    if leak:
-        warn(f"{leak}, so the validation loss rewards memorising. Remove the duplicates")

@@ -13,122 +13,147 @@ from moe_lightning.data.readers.chats import Chat, Message, Span, is_answer, pla
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import UserError
 
-# What no text holds. No token depends on it.
+# A random string that no user's text contains. The temporary names below begin with it. All of them are
+# replaced before any id is returned, so the ids are the same in every process.
 NONCE = f"\x00{secrets.token_hex(6)}"
-PLACEHOLDER = f"{NONCE}?"
-HIDDEN, MARKER = re.compile(rf"{NONCE}t(\d+);"), re.compile(rf"{NONCE}m(\d+);")
-CLOSING = re.compile(rf"\s*{MARKER.pattern}|\s*")
+PLACEHOLDER = f"{NONCE}?"  # takes the place of an answer
+ESCAPED = re.compile(rf"{NONCE}t(\d+);")  # a special token's spelling within a message
+MARKER = re.compile(rf"{NONCE}m(\d+);")  # a special token that the template wrote
+ANSWER_CLOSING = re.compile(rf"\s*{MARKER.pattern}|\s*")
+MATCHES_NOTHING = "(?!)"
 
 
-class Rendered(NamedTuple):
+class TokenizedAnswers(NamedTuple):
     ids: np.ndarray
-    in_answer: np.ndarray  # for each id
-    ends_in_answer: bool  # and no marker closes that, so that end-of-text must
+    in_answer: np.ndarray  # a flag for each id
+    ends_in_open_answer: bool  # then the end-of-text token that follows closes the answer, and is scored
 
 
-def overlapping(offsets: Sequence[Span], spans: Sequence[Sequence[int]]) -> np.ndarray:
+def overlapping(offsets: Sequence[Span], spans: Sequence[Span]) -> np.ndarray:
     """Whether each token, given by its characters, has a part in one of the spans."""
     starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+    # A tokenizer may trim the offsets of a token of spaces to nothing, at the token's end.
+    starts = np.minimum(starts, ends - 1)
     found = np.zeros(len(starts), bool)
     for start, end in spans:
-        # A tokenizer may trim the offsets of a token of spaces to nothing, at the token's end.
-        found |= (ends > start) & (np.minimum(starts, ends - 1) < end)
+        found |= (ends > start) & (starts < end)
     return found
 
 
-def _shared_start(part: str, whole: str) -> int:
-    """How many characters they begin with alike."""
-    return bisect(range(1, len(part) + 1), False, key=lambda length: not whole.startswith(part[:length]))
+def shifted(spans: Sequence[Span], characters: int) -> list[Span]:
+    return [(start + characters, end + characters) for start, end in spans]
+
+
+def _common_prefix_length(first: str, second: str) -> int:
+    def differs_within(length: int) -> bool:
+        return not second.startswith(first[:length])
+
+    return bisect(range(1, len(first) + 1), False, key=differs_within)
+
+
+def _marker(token_id: int) -> str:
+    return f"{NONCE}m{token_id};"
 
 
 class ChatFormat:
-    """A special token's spelling is that token where the template writes it, and text in a message.
+    """Applies a chat template. A special token's spelling is that token only where the template writes it.
 
-    So the spellings in messages are hidden from the template, and those that then appear are given names
-    that only this class's own tokenizer knows.
+    Within a message, the same spelling stays text. To tell the two apart, the spellings in messages are
+    escaped before the template runs. Those that appear in its output are then replaced with markers, which
+    only this class's copy of the tokenizer knows, and the escaped ones are restored.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         assert tokenizer.chat_template is not None
-        self.tokenizer, self.template = tokenizer, tokenizer.chat_template
-        self.backend = backend = tokenizer.to_backend()
-        backend.post_processor = None
-        added = backend.get_added_tokens_decoder()
-        vocabulary = backend.get_vocab()
-        special = [
-            *tokenizer.special_spellings,
-            *(token.content for token in added.values() if token.special),
-        ]
-        self.ids = {spelling: vocabulary[spelling] for spelling in special}
-        self.spelling_of = {i: spelling for spelling, i in self.ids.items()}
-        self.spellings = re.compile(
-            "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)"
-        )
-        self.own_ids = np.arange(tokenizer.vocab_size + len(self.ids))
-        for spelling, i in self.ids.items():
-            token, name = added.get(i, AddedToken(spelling)), f"{NONCE}m{i};"
-            if i in added and not token.special:  # or it would be found in messages
-                backend.add_special_tokens([spelling])
-            backend.add_tokens([AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)])
-            self.own_ids[backend.token_to_id(name)] = i
+        self.tokenizer = tokenizer
+        self.template = tokenizer.chat_template
+        self.backend = tokenizer.to_backend()
+        self.backend.post_processor = None
+
+        added = self.backend.get_added_tokens_decoder()
+        vocabulary = self.backend.get_vocab()
+        special = tokenizer.special_spellings + [token.content for token in added.values() if token.special]
+        self.id_of = {spelling: vocabulary[spelling] for spelling in special}
+        self.spelling_of = {token_id: spelling for spelling, token_id in self.id_of.items()}
+        longest_first = sorted(self.id_of, key=len, reverse=True)
+        self.any_spelling = re.compile("|".join(map(re.escape, longest_first)) or MATCHES_NOTHING)
+
+        # For each id of the backend, that of the tokenizer. They differ only for the markers.
+        self.real_ids = np.arange(tokenizer.vocab_size + len(self.id_of))
+        for spelling, token_id in self.id_of.items():
+            token = added.get(token_id, AddedToken(spelling))
+            if token_id in added and not token.special:  # the backend would otherwise find it in messages
+                self.backend.add_special_tokens([spelling])
+            marker = AddedToken(_marker(token_id), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            self.backend.add_tokens([marker])
+            self.real_ids[self.backend.token_to_id(marker.content)] = token_id
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatFormat, (self.tokenizer,)  # another process has another NONCE
 
-    def _hidden(self, value: Any) -> Any:
+    def _escape(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self.spellings.sub(lambda found: f"{NONCE}t{self.ids[found[0]]};", value)
+            return self.any_spelling.sub(lambda found: f"{NONCE}t{self.id_of[found[0]]};", value)
         if isinstance(value, dict):
-            return {self._hidden(key): self._hidden(inner) for key, inner in value.items()}
-        return [self._hidden(inner) for inner in value] if isinstance(value, list) else value
+            return {self._escape(key): self._escape(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self._escape(inner) for inner in value]
+        return value
 
-    def _text(self, messages: list[Message], tools: Any = None, asks: bool = False) -> str:
+    def _render(self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False) -> str:
         from moe_lightning.data.tokenize.chat_template import render  # jinja is slow to import
 
-        variables = {"messages": messages, "tools": tools, "add_generation_prompt": asks}
+        variables = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         text = render(self.template, {**self.tokenizer.special_tokens, **variables})
-        text = self.spellings.sub(lambda found: f"{NONCE}m{self.ids[found[0]]};", text)
-        return HIDDEN.sub(lambda found: self.spelling_of[int(found[1])], text)
+        text = self.any_spelling.sub(lambda found: _marker(self.id_of[found[0]]), text)
+        return ESCAPED.sub(lambda found: self.spelling_of[int(found[1])], text)
 
-    def _answer(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
-        """What changes in `text` when the turn says something else, and the marker that closes it."""
-        stand_in = {"role": "assistant", "content": PLACEHOLDER}
-        other = self._text([*messages[:turn], stand_in, *messages[turn + 1 :]], tools)
-        before, found, after = other.partition(PLACEHOLDER)
+    def _answer_span(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
+        """The part of `text` that changes when the turn says something else, with the marker after it."""
+        changed = messages.copy()
+        changed[turn] = {"role": "assistant", "content": PLACEHOLDER}
+        before, found, after = self._render(changed, tools).partition(PLACEHOLDER)
         if not found:
             raise UserError("the tokenizer's chat template leaves out an answer. Change the template")
-        start = _shared_start(before, text)
-        end = len(text) - _shared_start(after[::-1], text[start:][::-1])
-        return start, CLOSING.match(text, end).end()  # type: ignore[union-attr]
+        start = _common_prefix_length(before, text)
+        common_suffix_length = _common_prefix_length(after[::-1], text[start:][::-1])
+        closing = ANSWER_CLOSING.match(text, len(text) - common_suffix_length)
+        assert closing is not None
+        return start, closing.end()
 
-    def encode(self, chat: Chat, prefix: str = "", asks: bool = False) -> Rendered:
-        """With `asks`, it ends with the start of the assistant's next turn."""
-        messages, tools = self._hidden(chat.messages), self._hidden(chat.tools)
-        text = self._text(messages, tools, asks)
-        turns = [n for n, each in enumerate(messages) if is_answer(each)] if chat.answers else []
-        spans = [self._answer(text, messages, tools, turn) for turn in turns]
+    def encode(self, chat: Chat, prefix: str = "", add_generation_prompt: bool = False) -> TokenizedAnswers:
+        """With `add_generation_prompt`, the ids end with the start of the assistant's next turn."""
+        messages = self._escape(chat.messages)
+        tools = self._escape(chat.tools)
+        text = self._render(messages, tools, add_generation_prompt)
+        spans = []
+        if chat.answers:
+            turns = [turn for turn, message in enumerate(messages) if is_answer(message)]
+            spans = [self._answer_span(text, messages, tools, turn) for turn in turns]
         encoding = self.backend.encode(prefix + text, add_special_tokens=False)
-        in_answer = overlapping(encoding.offsets, [(a + len(prefix), b + len(prefix)) for a, b in spans])
+        in_answer = overlapping(encoding.offsets, shifted(spans, len(prefix)))
         is_open = any(end == len(text) and not MARKER.search(text, start) for start, end in spans)
-        return Rendered(self.own_ids[encoding.ids], in_answer, is_open)
+        return TokenizedAnswers(self.real_ids[encoding.ids], in_answer, is_open)
 
     def closing_id(self) -> int | None:
-        """The marker that the template writes after an answer, if it writes one."""
-        text = self._text([{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}])
-        found = CLOSING.match(text.partition(PLACEHOLDER)[2])
-        return int(found[1]) if found and found[1] else None
+        """The special token that the template writes after an answer, if it writes one."""
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
+        _, _, after = self._render(messages).partition(PLACEHOLDER)
+        marker = MARKER.match(after.lstrip())
+        return None if marker is None else int(marker[1])
 
 
 def chat_prompt(tokenizer: Tokenizer, question: str) -> list[int]:
     """The ids of a user's turn, and of the start of the assistant's."""
     chat = Chat.of([{"role": "user", "content": question}], answers_only=False)
     if tokenizer.chat_template is None:
-        return tokenizer.encode(chat + plain_heading("assistant"))
-    tokenizer.encode(question)  # refuses a character that it does not know
-    return ChatFormat(tokenizer).encode(chat, asks=True).ids.tolist()
+        return tokenizer.encode(chat.text + plain_heading("assistant"))
+    tokenizer.encode(question)  # this refuses a character that the tokenizer does not know
+    return ChatFormat(tokenizer).encode(chat, add_generation_prompt=True).ids.tolist()
 
 
 def answer_ends(tokenizer: Tokenizer) -> list[int]:
     """The ids that end an answer, the usual one first."""
     closing = ChatFormat(tokenizer).closing_id() if tokenizer.chat_template else None
-    return [i for i in dict.fromkeys([closing, tokenizer.eot_id]) if i is not None]
+    distinct = dict.fromkeys([closing, tokenizer.eot_id])
+    return [token_id for token_id in distinct if token_id is not None]

@@ -15,7 +15,8 @@ from jinja2.utils import Namespace
 
 from moe_lightning.errors import UserError
 
-TODAY = date(2025, 1, 1)  # for templates that write the date: a chat's tokens must not change overnight
+# Some templates write today's date, and a chat's tokens must not change overnight.
+FIXED_DATE = date(2025, 1, 1)
 
 
 class _GenerationTag(Extension):
@@ -51,12 +52,13 @@ def _compiled(template: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
-    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # jinja's own escapes for HTML
+    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # jinja's would escape HTML
+    # These are lambdas because a class or a bound method would give a template its other attributes too.
     environment.globals |= {
         "raise_exception": _refuse,
-        "strftime_now": lambda form: TODAY.strftime(form),
+        "strftime_now": lambda form: FIXED_DATE.strftime(form),
         "namespace": lambda *args, **values: _Namespace(*args, **values),
-        "dict": lambda *args, **values: dict(*args, **values),  # the class would lend its mutating methods
+        "dict": lambda *args, **values: dict(*args, **values),
     }
     return environment.from_string(template)
 
@@ -65,7 +67,7 @@ def render(template: str, variables: Mapping[str, object]) -> str:
     try:
         return _compiled(template).render({"tools": None, "documents": None, **variables})
     except Exception as error:  # a template's expressions can raise anything
+        reason = " ".join(str(error).split())
         raise UserError(
-            f"the tokenizer's chat template fails on this chat ({' '.join(str(error).split())}). "
-            "Change the chat, or the template"
+            f"the tokenizer's chat template fails on this chat ({reason}). Change the chat, or the template"
         ) from error

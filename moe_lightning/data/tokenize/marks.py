@@ -1,27 +1,42 @@
-"""What is known of a token beyond its id. It lies in the bits above the id, and so passes through stores,
-streams and windows with it. Plain text in a store has no marks."""
+"""Marks are flags in the high bits of a token, above its id.
+
+They lie there so that they pass through stores, streams and windows together with the token. Throughout
+`data`, "tokens" may carry marks and "ids" never do. Plain text in a store has no marks.
+"""
 
 import numpy as np
 
-MARKED = np.dtype("<u4")
-UNSCORED = 1 << 31  # it is an input, but no target
+MARKED_DTYPE = np.dtype("<u4")
+UNSCORED = 1 << 31  # the token is an input, but not a target
 INSIDE_DOCUMENT = 1 << 30  # an end-of-text token that ends only a turn of a chat
-AFTER_GAP = 1 << 29  # what came before it in its file may have gone to another loader
+AFTER_GAP = 1 << 29  # what came before the token in its file may have gone to another loader
+ID_BITS = AFTER_GAP - 1
 IGNORED_TARGET = -100
 
 
+def _can_hold_marks(tokens: np.ndarray) -> bool:
+    return tokens.itemsize >= MARKED_DTYPE.itemsize
+
+
 def ids_of(tokens: np.ndarray) -> np.ndarray:
-    return tokens & (AFTER_GAP - 1) if tokens.itemsize >= MARKED.itemsize else tokens
+    return tokens & ID_BITS if _can_hold_marks(tokens) else tokens
 
 
-def marked(ids: np.ndarray, where: np.ndarray, mark: int) -> np.ndarray:
-    return ids.astype(MARKED) | (where * mark).astype(MARKED) if where.any() else ids
+def with_mark(tokens: np.ndarray, where: np.ndarray, mark: int) -> np.ndarray:
+    if not where.any():
+        return tokens  # they keep their narrow type
+    marked = tokens.astype(MARKED_DTYPE)
+    marked[where] |= mark
+    return marked
 
 
 def translated(tokens: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """With `table[id]` for each id, and the same marks."""
+    """Replaces each id with `table[id]`, and keeps the marks."""
+    if not _can_hold_marks(tokens):
+        return table.take(tokens)
     ids = ids_of(tokens)
-    return table.take(ids) if ids is tokens else table.take(ids) | tokens - ids
+    marks = tokens - ids
+    return table.take(ids) | marks
 
 
 def is_scored(tokens: np.ndarray) -> np.ndarray:
@@ -29,15 +44,14 @@ def is_scored(tokens: np.ndarray) -> np.ndarray:
 
 
 def inputs_and_targets(windows: np.ndarray, document_end: int | None = None) -> dict[str, np.ndarray]:
-    """Of [..., time + 1] tokens. With the id that ends a document, also `document_ids`."""
+    """A batch from windows of [..., time + 1] tokens. Given the end-of-text id, it has `document_ids`."""
     windows = windows.astype(np.int64)
     ids = ids_of(windows)
-    batch = {
-        "input_ids": ids[..., :-1].copy(),
-        "targets": np.where(is_scored(windows), ids, IGNORED_TARGET)[..., 1:].copy(),
-    }
+    targets = np.where(is_scored(windows), ids, IGNORED_TARGET)
+    batch = {"input_ids": ids[..., :-1].copy(), "targets": targets[..., 1:].copy()}
     if document_end is not None:
-        ends = (ids == document_end) & (windows & INSIDE_DOCUMENT == 0)
-        starts = ends[..., :-2] | (windows[..., 1:-1] & AFTER_GAP != 0)
-        batch["document_ids"] = np.insert(starts, 0, False, axis=-1).cumsum(-1)
+        ends_document = (ids == document_end) & ((windows & INSIDE_DOCUMENT) == 0)
+        follows_gap = (windows & AFTER_GAP) != 0
+        starts_document = ends_document[..., :-2] | follows_gap[..., 1:-1]  # of each input but the first
+        batch["document_ids"] = np.insert(starts_document, 0, False, axis=-1).cumsum(-1)
     return batch

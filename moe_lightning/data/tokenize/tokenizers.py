@@ -16,9 +16,11 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from moe_lightning.errors import UserError
 
-# Version 2 adds what only chats and transformers need. A tokenizer without any of it is stored as version 1.
-ADDED_IN_VERSION_2 = ("chat_template", "special_tokens")
-BESIDE_THE_TOKENIZER = ("tokenizer_config.json", "chat_template.jinja")
+STORED_VERSION = 2
+CHAT_KEYS = ("chat_template", "special_tokens")  # of a stored tokenizer. Plain text does not depend on them
+CONFIG_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+BESIDE_THE_TOKENIZER = (CONFIG_FILE, TEMPLATE_FILE)
 END_OF_TEXT = "<|endoftext|>"
 USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
@@ -33,8 +35,10 @@ class Tokenizer(ABC):
 
     @property
     def special_spellings(self) -> list[str]:
-        listed = ([each] if isinstance(each, str) else each for each in self.special_tokens.values())
-        return list(chain.from_iterable(listed))
+        spellings = []
+        for value in self.special_tokens.values():
+            spellings += [value] if isinstance(value, str) else value
+        return spellings
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special token added."""
@@ -42,7 +46,8 @@ class Tokenizer(ABC):
             text.encode()
         except UnicodeEncodeError as error:
             raise unknown_character(text[error.start]) from None
-        return self.encode_batch([text])[0].tolist()
+        ids, _ = self.encode_batch([text])
+        return ids.tolist()
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -89,11 +94,12 @@ class CharTokenizer(Tokenizer):
 
     def __init__(self, alphabet: str, eot: bool = True) -> None:
         self.alphabet = alphabet
-        self.vocab_size = len(alphabet) + eot
+        self._symbols = [*alphabet, END_OF_TEXT] if eot else list(alphabet)
+        self.vocab_size = len(self._symbols)
         self.eot_id = len(alphabet) if eot else None
-        self._symbols = [*alphabet, END_OF_TEXT][: self.vocab_size]
-        # The last entry stands for every higher code point.
-        self._ids = np.full(max(map(ord, alphabet), default=0) + 2, -1, np.int32)
+        # The id of each code point, or -1. The last entry stands for every higher code point.
+        highest = max(map(ord, alphabet), default=0)
+        self._ids = np.full(highest + 2, -1, np.int32)
         self._ids[code_points(alphabet)] = np.arange(len(alphabet))
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -108,15 +114,18 @@ class CharTokenizer(Tokenizer):
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
-        return np.array([*(len(character.encode()) for character in self.alphabet), 0][: self.vocab_size])
+        sizes = [len(character.encode()) for character in self.alphabet]
+        if self.eot_id is not None:
+            sizes.append(0)
+        return np.array(sizes)
 
     def to_dict(self) -> dict[str, Any]:
         eot = int(self.eot_id is not None)
-        return {"version": 1, "kind": "char", "alphabet": self.alphabet, "eot": eot}
+        return {"version": STORED_VERSION, "kind": "char", "alphabet": self.alphabet, "eot": eot}
 
     def to_backend(self) -> Backend:
         # With an unknown token outside the vocabulary, BPE refuses a new character instead of dropping it.
-        backend = Backend(models.BPE({c: i for i, c in enumerate(self._symbols)}, [], unk_token="<unk>"))
+        backend = Backend(models.BPE(_numbered(self._symbols), [], unk_token="<unk>"))
         backend.decoder = decoders.Fuse()
         return _finish(backend, self.eot_id)
 
@@ -125,7 +134,7 @@ class ByteTokenizer(Tokenizer):
     """One id for each byte of UTF-8, and then end-of-text."""
 
     def __init__(self, eot: bool = True) -> None:
-        self.vocab_size = 256 + eot
+        self.vocab_size = 257 if eot else 256
         self.eot_id = 256 if eot else None
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -134,31 +143,40 @@ class ByteTokenizer(Tokenizer):
         return ids.astype(self.dtype), np.fromiter(map(len, encoded), np.int64)
 
     def decode(self, ids: Iterable[int]) -> str:
-        known = (i for i in map(int, ids) if i < self.vocab_size)
-        return b"".join(bytes([i]) if i < 256 else END_OF_TEXT.encode() for i in known).decode(
-            errors="replace"
-        )
+        data = bytearray()
+        for i in map(int, ids):
+            if i < 256:
+                data.append(i)
+            elif i == self.eot_id:
+                data += END_OF_TEXT.encode()
+        return data.decode(errors="replace")
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
         return (np.arange(self.vocab_size) < 256).astype(np.int64)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": 1, "kind": "byte", "eot": int(self.eot_id is not None)}
+        return {"version": STORED_VERSION, "kind": "byte", "eot": int(self.eot_id is not None)}
 
     def to_backend(self) -> Backend:
         # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
         symbols = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
-        vocabulary = {symbol: i for i, symbol in enumerate([*symbols, END_OF_TEXT][: self.vocab_size])}
-        backend = Backend(models.BPE(vocabulary, []))
+        if self.eot_id is not None:
+            symbols.append(END_OF_TEXT)
+        backend = Backend(models.BPE(_numbered(symbols), []))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = decoders.ByteLevel()
         return _finish(backend, self.eot_id)
 
 
+def _numbered(symbols: Sequence[str]) -> dict[str, int]:
+    return {symbol: i for i, symbol in enumerate(symbols)}
+
+
 def _finish(backend: Backend, eot_id: int | None) -> Backend:
+    """Sets a backend up to encode a corpus whole and as it is."""
     if eot_id is not None:
         backend.add_special_tokens([backend.id_to_token(eot_id)])
     backend.no_truncation()
@@ -180,19 +198,25 @@ class SubwordTokenizer(Tokenizer):
         chat_template: str | None = None,
         special_tokens: Mapping[str, str | list[str]] | None = None,
     ) -> None:
-        self.definition, self.chat_template = definition, chat_template
+        self.definition = definition
+        self.chat_template = chat_template
         backend = Backend.from_str(definition)
         self._vocabulary = backend.get_vocab()
-        self.special_tokens = {
-            name: value if isinstance(value, str) else [each for each in value if each in self._vocabulary]
-            for name, value in (special_tokens or {}).items()
-            if not isinstance(value, str) or value in self._vocabulary
-        }
+        self.special_tokens = self._in_vocabulary(special_tokens or {})
         if isinstance(eot, Sequence):
             eot = next((self._vocabulary[name] for name in eot if name in self._vocabulary), None)
         self.eot_id = eot
         self.vocab_size = max(self._vocabulary.values()) + 1
         self._backend = _finish(backend, eot)
+
+    def _in_vocabulary(self, special_tokens: Mapping[str, str | list[str]]) -> dict[str, str | list[str]]:
+        known: dict[str, str | list[str]] = {}
+        for name, value in special_tokens.items():
+            if not isinstance(value, str):
+                known[name] = [spelling for spelling in value if spelling in self._vocabulary]
+            elif value in self._vocabulary:
+                known[name] = value
+        return known
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tokenizer_from_dict, (self.to_dict(),)  # the library's pickle loses our settings
@@ -200,16 +224,15 @@ class SubwordTokenizer(Tokenizer):
     @cached_property
     def unknown_id(self) -> int | None:
         model = json.loads(self.definition)["model"]
-        return (
-            self._backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
-        )
+        if model.get("unk_token"):
+            return self._backend.token_to_id(model["unk_token"])
+        return model.get("unk_id")
 
     def encode(self, text: str) -> list[int]:
         ids = super().encode(text)
         if self.unknown_id in ids:
-            start, _ = self._backend.encode(text, add_special_tokens=False).offsets[
-                ids.index(self.unknown_id)
-            ]
+            _, offsets = self.encode_with_offsets(text)
+            start, _ = offsets[ids.index(self.unknown_id)]
             raise unknown_character(text[start])
         return ids
 
@@ -230,7 +253,7 @@ class SubwordTokenizer(Tokenizer):
         try:
             encoding = self._backend.encode(text, add_special_tokens=False)
         except Exception:
-            self.encode_batch([text])  # which names the unknown character
+            self.encode_batch([text])  # this raises an error that names the unknown character
             raise
         return np.array(encoding.ids, self.dtype), encoding.offsets
 
@@ -253,10 +276,13 @@ class SubwordTokenizer(Tokenizer):
         return sizes
 
     def to_dict(self) -> dict[str, Any]:
-        eot = {} if self.eot_id is None else {"eot_id": self.eot_id}
-        stored = {"version": 1, "kind": "subword", "definition": self.definition, **eot}
-        added = {key: getattr(self, key) for key in ADDED_IN_VERSION_2}
-        return stored | {"version": 2, **added} if any(added.values()) else stored
+        stored: dict[str, Any] = {"version": STORED_VERSION, "kind": "subword", "definition": self.definition}
+        if self.eot_id is not None:
+            stored["eot_id"] = self.eot_id
+        if self.chat_template or self.special_tokens:
+            stored["chat_template"] = self.chat_template
+            stored["special_tokens"] = self.special_tokens
+        return stored
 
     def to_backend(self) -> Backend:
         return _finish(Backend.from_str(self.definition), self.eot_id)
@@ -279,8 +305,9 @@ def train_bpe(texts: Iterable[str], vocab_size: int, eot: bool = True) -> Subwor
 
 def tokenizer_from_dict(stored: Mapping[str, Any]) -> Tokenizer:
     """The inverse of `Tokenizer.to_dict`."""
-    version, kind = stored.get("version"), stored.get("kind")
-    if (kind, version) not in (("char", 1), ("byte", 1), ("subword", 1), ("subword", 2)):
+    version = stored.get("version")
+    kind = stored.get("kind")
+    if version != STORED_VERSION or kind not in ("char", "byte", "subword"):
         raise UserError(
             f"cannot read a stored tokenizer of kind {kind!r}, version {version}. Upgrade moe-lightning"
         )
@@ -288,18 +315,20 @@ def tokenizer_from_dict(stored: Mapping[str, Any]) -> Tokenizer:
         return CharTokenizer(stored["alphabet"], bool(stored["eot"]))
     if kind == "byte":
         return ByteTokenizer(bool(stored["eot"]))
-    return SubwordTokenizer(stored["definition"], stored.get("eot_id"), *map(stored.get, ADDED_IN_VERSION_2))
+    return SubwordTokenizer(
+        stored["definition"], stored.get("eot_id"), stored.get("chat_template"), stored.get("special_tokens")
+    )
 
 
-def for_plain_text(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a stored tokenizer that decides the tokens of anything but a chat. It is version 1."""
-    return {key: value for key, value in stored.items() if key not in ADDED_IN_VERSION_2} | {"version": 1}
-
-
-def is_same_tokenizer(earlier: Mapping[str, Any] | None, tokenizer: Tokenizer) -> bool:
-    """Whether `tokenizer` is the stored one, which may be from before templates were kept."""
-    stored = tokenizer.to_dict()
-    return earlier in (stored, for_plain_text(stored))
+def is_same_tokenizer(stored: Mapping[str, Any] | None, tokenizer: Tokenizer) -> bool:
+    """Whether `tokenizer` is the stored one. It may add a chat template where the stored one has none."""
+    if stored is None:
+        return False
+    current = tokenizer.to_dict()
+    keys = {*stored, *current}
+    if not any(stored.get(key) for key in CHAT_KEYS):
+        keys.difference_update(CHAT_KEYS)
+    return all(stored.get(key) == current.get(key) for key in keys)
 
 
 def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
@@ -308,18 +337,15 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
     if not path.exists() and path.suffix != ".json":
         path = _download(str(name_or_path))
     file = path / "tokenizer.json" if path.is_dir() else path
-    config_file, template_file = map(file.with_name, BESIDE_THE_TOKENIZER)
+    config_file = file.with_name(CONFIG_FILE)
     try:
         definition = file.read_text("utf-8-sig")
         config = json.loads(config_file.read_bytes()) if config_file.exists() else {}
-        template = template_file.read_text("utf-8") if template_file.exists() else config.get("chat_template")
-        if isinstance(template, list):
-            template = {each["name"]: each["template"] for each in template}.get("default")
-        special = _special_tokens(config)
-        end = special.get("eos_token")
-        return SubwordTokenizer(
-            definition, [end] if isinstance(end, str) else USUAL_END_TOKENS, template or None, special
-        )
+        template = _chat_template(file.with_name(TEMPLATE_FILE), config)
+        special_tokens = _special_tokens(config)
+        declared_end = special_tokens.get("eos_token")
+        end_tokens = [declared_end] if isinstance(declared_end, str) else USUAL_END_TOKENS
+        return SubwordTokenizer(definition, end_tokens, template, special_tokens)
     except Exception as error:  # the library raises nothing narrower
         raise UserError(
             f"cannot read the tokenizer in {file}: {getattr(error, 'strerror', error)}. "
@@ -327,17 +353,30 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
         ) from error
 
 
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str | list[str]]:
-    def spelling(token: Any) -> Any:
-        return token.get("content") if isinstance(token, dict) else token
+def _chat_template(file: Path, config: Mapping[str, Any]) -> str | None:
+    template = file.read_text("utf-8") if file.exists() else config.get("chat_template")
+    if isinstance(template, list):
+        by_name = {each["name"]: each["template"] for each in template}
+        template = by_name.get("default")
+    return template or None
 
-    others = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    named = {**config, **others} if isinstance(others, dict) else config
-    tokens = {name: spelling(token) for name, token in named.items() if name.endswith("_token")}
-    listed = (
-        {"extra_special_tokens": list(map(spelling, others))} if others and isinstance(others, list) else {}
-    )
-    return {name: token for name, token in tokens.items() if token and isinstance(token, str)} | listed
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str | list[str]]:
+    """The special tokens of a tokenizer_config.json. Its extra ones are either named or in a list."""
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    named = {**config, **extra} if isinstance(extra, dict) else config
+    tokens: dict[str, str | list[str]] = {}
+    for name, token in named.items():
+        spelling = _spelling(token)
+        if name.endswith("_token") and spelling and isinstance(spelling, str):
+            tokens[name] = spelling
+    if extra and isinstance(extra, list):
+        tokens["extra_special_tokens"] = [_spelling(token) for token in extra]
+    return tokens
+
+
+def _spelling(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _download(name: str) -> Path:
@@ -352,5 +391,5 @@ def _download(name: str) -> Path:
         ) from error
     for other in BESIDE_THE_TOKENIZER:
         with suppress(errors.EntryNotFoundError):
-            hf_hub_download(name, other)  # lands beside the first
+            hf_hub_download(name, other)  # it lands beside tokenizer.json
     return Path(file)

@@ -1,4 +1,4 @@
-"""Files that were once misread in silence, or refused, and the rules that keep old runs as they were."""
+"""Files that are easy to misread are read rightly, or refused."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from moe_lightning.cli import run
-from moe_lightning.data.readers import documents
+from moe_lightning.data.readers import limits
 from moe_lightning.errors import SetupWarning, UserError
 
 TEXTS = ["The heron crossed.", "河边的桥修好了吗？", "A fox\nwaited."]
@@ -96,7 +96,7 @@ def test_a_templates_field_may_be_missing_from_some_records_but_not_from_all(wri
 
 @pytest.mark.parametrize("chunk", [1, 5, 1000])
 def test_split_on_cuts_a_text_wherever_its_chunks_end(chunk, write, read, monkeypatch):
-    monkeypatch.setattr(documents, "CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr(limits, "CHUNK_CHARACTERS", chunk)
     long = "word " * 7000
     write("a.txt", "\n<|endoftext|>\n".join([long, *TEXTS, "\n"]))
     assert read("a.txt", split_on=r"\n<|endoftext|>\n") == [long, *TEXTS]
@@ -163,25 +163,3 @@ def test_prepare_shows_the_field_and_the_first_document(write, capsys):
     run(["prepare", "--data.source", write("a.jsonl", lines([{"body": "One\x1b two"}, {"body": "Next"}]))])
     printed = capsys.readouterr().out
     assert "json; the text is in 'body'" in printed and r"'One\x1b two'" in printed
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "settings", "misread"),
-    [
-        ("a.jsonl", lines([{"id": "talk_0", "turns": [{"says": TEXTS[1]}]}]), {}, ["talk_0"]),
-        ("a.tsv", STRAY_QUOTES, {}, ["Wait for me.\n1\tThen she ran.\n2\tWe are late."]),
-        ("a.txt", POINTER, {}, [POINTER]),
-        ("wiki", '{"text": "ab"}\n', {"text_field": "text"}, ['{"text": "ab"}\n']),
-    ],
-)
-def test_version_1_reads_as_it_did_and_its_store_is_not_reused(
-    name, content, settings, misread, write, prepare
-):
-    with pytest.warns(SetupWarning) as said:
-        assert prepare(write(name, content), reading_rules=1, **settings)["data_sha256"] == sha256(misread)
-    assert any("version 1 of the reading rules" in str(each.message) for each in said)
-    if settings:
-        assert prepare(name, **settings)["data_sha256"] == sha256(["ab"])
-    else:
-        with pytest.raises(UserError):
-            prepare(name)

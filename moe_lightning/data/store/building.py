@@ -1,0 +1,167 @@
+"""Finds a source's store in the cache, or builds it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moe_lightning.data.cache import cached_with_warnings, entry_folder
+from moe_lightning.data.readers.documents import read_source
+from moe_lightning.data.readers.pieces import Piece
+from moe_lightning.data.sources.source import Source, SourceFile, no_text, reading_key
+from moe_lightning.data.store.counts import DocumentCounter, in_utf8
+from moe_lightning.data.store.journal import Journal, kept_until_done
+from moe_lightning.data.store.overlap import IndexWriter
+from moe_lightning.data.store.tokens import INDEX_FILE, TOKENS_FILE, Offset, Store
+from moe_lightning.data.tokenize.alphabet import GrowingAlphabet
+from moe_lightning.data.tokenize.encoding import Encoder, in_batches, is_plain
+from moe_lightning.data.tokenize.marks import ids_of, is_scored
+from moe_lightning.data.tokenize.tokenizers import SubwordTokenizer, Tokenizer
+from moe_lightning.errors import warn
+
+TOKENS_BETWEEN_OFFSETS = 1 << 20
+
+
+def open_store(
+    source: Source,
+    files: Sequence[SourceFile],
+    tokenizer: Tokenizer | None,
+    separator: str | None,
+    max_tokens: int | None,
+) -> Store:
+    """The store of these files, built now if the cache lacks it. Without a tokenizer it holds characters."""
+    stored_tokenizer = None if tokenizer is None else tokenizer.to_dict()
+    folder = entry_folder("tokens", [reading_key(source, files), stored_tokenizer, separator, max_tokens])
+
+    def build(partial: Path) -> dict[str, Any]:
+        encoder = Encoder(tokenizer or GrowingAlphabet(), separator)
+        with kept_until_done(partial.with_suffix(".progress")) as progress:
+            return _build(partial, source, files, encoder, max_tokens, progress)
+
+    return Store.from_entry(source.name, folder, cached_with_warnings(folder, build))
+
+
+def _build(
+    folder: Path,
+    source: Source,
+    files: Sequence[SourceFile],
+    encoder: Encoder,
+    max_tokens: int | None,
+    progress: Path,
+) -> dict[str, Any]:
+    journal = Journal(encoder, progress)
+    writer = _StoreWriter(folder, encoder)
+    with closing(read_source(source, files, "tokenising", downloads=progress)) as pieces:
+        for batch in in_batches(_without_first_separator(pieces)):
+            tokens, lengths = journal.encode(batch)
+            if max_tokens is not None and writer.tokens + len(tokens) >= max_tokens:
+                tokens = tokens[: max_tokens - writer.tokens]
+                writer.add(_pieces_of_prefix(batch, tokens, lengths, encoder), tokens)
+                break
+            writer.add(batch, tokens)
+    return writer.finish(source)
+
+
+def _without_first_separator(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """The first document is not said to start, since nothing separates it from an earlier one."""
+    first = []
+    for piece in pieces:
+        first.append(replace(piece, starts_document=False))
+        if piece.text:
+            break
+    return chain(first, pieces)
+
+
+class _StoreWriter:
+    """Writes the tokens and the index of documents, and counts what `Store.from_entry` needs."""
+
+    def __init__(self, folder: Path, encoder: Encoder) -> None:
+        self.path = folder / TOKENS_FILE
+        self.tokenizer = encoder.tokenizer
+        self.counter = DocumentCounter(encoder.separator)
+        self.index = IndexWriter(folder / INDEX_FILE)
+        self.dtype: np.dtype = np.dtype(np.uint8)
+        self.offsets = [Offset(0, 0)]
+        self.tokens = 0
+        self.text_bytes = 0  # that the tokens stand for
+        self.unscored = 0
+        self.highest_id = 0
+        self.is_all_plain = True
+
+    def add(self, pieces: list[Piece], tokens: np.ndarray) -> None:
+        encoded = in_utf8(pieces)
+        self.counter.add(pieces, encoded)
+        self.index.add(encoded)
+        self.dtype = _append(self.path, self.dtype, tokens)
+
+        ids = tokens
+        self.is_all_plain = self.is_all_plain and is_plain(pieces)
+        if not self.is_all_plain:
+            self.unscored += int(np.count_nonzero(~is_scored(tokens)))
+            ids = ids_of(tokens)
+        if len(ids) and self.tokens >= self.offsets[-1].tokens + TOKENS_BETWEEN_OFFSETS:
+            self.offsets.append(Offset(self.tokens, self.text_bytes))
+        self.tokens += len(ids)
+        self.highest_id = max(self.highest_id, int(ids.max(initial=0)))
+        if self.is_all_plain and not isinstance(self.tokenizer, SubwordTokenizer):
+            self.text_bytes = self.counter.bytes_with_separators  # the tokens stand for exactly the text
+        else:
+            self.text_bytes += int(self.tokenizer.token_bytes.take(ids).sum())
+
+    def finish(self, source: Source) -> dict[str, Any]:
+        if self.tokens == 0:
+            raise no_text(source)
+        bytes_read = self.counter.bytes_with_separators
+        tolerance = 0.01 * bytes_read + 8
+        if self.is_all_plain and abs(self.text_bytes - bytes_read) > tolerance:
+            warn(
+                f"the tokenizer alters {source.name}: its tokens stand for {self.text_bytes:,} bytes, and "
+                f"the text has {bytes_read:,}. Bits per byte will not compare with another tokenizer's"
+            )
+        alphabet = None
+        if isinstance(self.tokenizer, GrowingAlphabet):  # it may have seen characters beyond max_tokens
+            alphabet = self.tokenizer.characters[: self.highest_id]
+        return {
+            "source": source.name,
+            "dtype": self.dtype.str,
+            "alphabet": alphabet,
+            "counts": asdict(self.counter.finish()),
+            "offsets": [*self.offsets, Offset(self.tokens, self.text_bytes)],
+            "unscored": self.unscored,
+        }
+
+
+def _append(path: Path, dtype: np.dtype, tokens: np.ndarray) -> np.dtype:
+    """Adds to a file of `dtype`, and first widens it if the tokens have outgrown that. Returns its type."""
+    tokens = tokens.astype(np.promote_types(dtype, tokens.dtype), copy=False)
+    if tokens.dtype != dtype and path.exists():
+        narrow = path.rename(path.with_suffix(".narrow"))
+        with narrow.open("rb") as old, path.open("wb") as new:
+            while chunk := old.read(1 << 20):
+                new.write(np.frombuffer(chunk, dtype).astype(tokens.dtype).data)
+        narrow.unlink()
+    with path.open("ab") as file:
+        file.write(tokens.data)
+    return tokens.dtype
+
+
+def _pieces_of_prefix(
+    batch: list[Piece], kept: np.ndarray, lengths: np.ndarray, encoder: Encoder
+) -> list[Piece]:
+    """The pieces that the `kept` tokens stand for, so that the counts and the hash are the prefix's."""
+    ends = lengths.cumsum()
+    last = int(np.searchsorted(ends, len(kept)))
+    piece = replace(batch[last], ends_document=True)
+    if ends[last] > len(kept):  # the cut falls within this piece
+        ids = ids_of(kept[ends[last] - lengths[last] :])
+        text_bytes = int(encoder.tokenizer.token_bytes[ids].sum())
+        if piece.starts_document and encoder.separator:
+            text_bytes = max(text_bytes - len(encoder.separator.encode()), 0)
+        piece.text = piece.text.encode()[:text_bytes].decode(errors="ignore")
+    if not piece.text:
+        return batch[:last]
+    return [*batch[:last], piece]

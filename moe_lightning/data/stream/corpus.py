@@ -1,0 +1,159 @@
+"""A streamed corpus, and its cursor."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from moe_lightning.data.cache import fingerprint
+from moe_lightning.data.corpus import Corpus, Gather, Layout
+from moe_lightning.data.previews import Preview, preview_sources
+from moe_lightning.data.settings import DataSettings
+from moe_lightning.data.sources.mix import list_sources
+from moe_lightning.data.sources.source import SourceFile
+from moe_lightning.data.stream.lanes import State, lane_batches
+from moe_lightning.data.stream.leaks import check_held_out
+from moe_lightning.data.stream.source import StreamedSource, open_source
+from moe_lightning.data.stream.strands import Lane
+from moe_lightning.data.tokenize.encoding import Encoder
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
+from moe_lightning.data.vocabulary import ready_tokenizer
+from moe_lightning.errors import UserError
+
+CURSOR_VERSION = 2
+DEFAULT_SHUFFLE_BUFFER = 1 << 22
+HEAD_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class StreamCursor:
+    """Where one process's lanes go on."""
+
+    next_lane: int  # the one whose batch is due
+    lanes: tuple[State, ...]
+    shuffle_buffer: int  # the lanes' states hold only for the size that they began with
+
+
+def is_stream_cursor(saved: dict[str, Any]) -> bool:
+    return "processes" in saved
+
+
+class StreamedCorpus(Corpus[StreamCursor]):
+    sources: Sequence[StreamedSource]
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        separator: str | None,
+        sources: list[StreamedSource],
+        previews: list[Preview],
+        leak: str | None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.separator = separator
+        self.sources = sources
+        self.previews = previews
+        self.leak = leak
+        # A stream has no hash of its text. But a cursor is surely wrong in files of other sizes, or in a
+        # source that starts with other bytes.
+        self.sizes_hash = fingerprint([[file.size for file in source.files] for source in sources])
+        self.heads = [_hash_of_head(source.files[0]) for source in sources]
+
+    def check_length(self, context_length: int) -> None:
+        encoder = Encoder(self.tokenizer, self.separator)
+        for source in self.sources:
+            source.check_length(encoder, context_length)
+
+    def check_loaders(self, layout: Layout) -> None:
+        for source in self.sources:
+            source.check_lanes(layout.world_size * layout.loaders_per_process)
+
+    def first_cursor(self, layout: Layout) -> StreamCursor:
+        lanes: list[State] = [{} for _ in range(layout.loaders_per_process)]
+        shuffle_buffer = DEFAULT_SHUFFLE_BUFFER if layout.shuffle_buffer is None else layout.shuffle_buffer
+        return StreamCursor(next_lane=0, lanes=tuple(lanes), shuffle_buffer=shuffle_buffer)
+
+    def batches(self, cursor: StreamCursor, layout: Layout, worker: int) -> Iterator[tuple[np.ndarray, str]]:
+        loaders = layout.loaders_per_process
+        own = (worker + cursor.next_lane) % loaders  # the loader starts with worker 0, whichever lane is due
+        lane = Lane(
+            number=layout.rank * loaders + own,
+            lanes=layout.world_size * loaders,
+            encoder=Encoder(self.tokenizer, self.separator),
+            context_length=layout.context_length,
+            seed=layout.seed,
+            shuffle_buffer=cursor.shuffle_buffer,
+        )
+        for windows, state in lane_batches(self.sources, lane, layout.batch_size, cursor.lanes[own]):
+            yield windows, json.dumps([own, state])  # as text, so that nothing on the way walks through it
+
+    def advance(self, cursor: StreamCursor, layout: Layout, update: str | None) -> StreamCursor:
+        if update is None:  # the batch came from a subclass's own loader
+            return cursor
+        lane, state = json.loads(update)
+        lanes = list(cursor.lanes)
+        lanes[lane] = state
+        return replace(cursor, next_lane=(lane + 1) % len(lanes), lanes=tuple(lanes))
+
+    def save_cursor(self, cursor: StreamCursor, layout: Layout, gather: Gather) -> dict[str, Any]:
+        return {
+            "version": CURSOR_VERSION,
+            "num_workers": layout.num_workers,
+            "shuffle_buffer": cursor.shuffle_buffer,
+            "files": self.sizes_hash,
+            "heads": self.heads,
+            "processes": gather({"next_lane": cursor.next_lane, "lanes": list(cursor.lanes)}),
+        }
+
+    def check_saved(self, saved: dict[str, Any], layout: Layout) -> None:
+        if saved.get("version") != CURSOR_VERSION:
+            raise UserError(
+                f"cannot read a stream's cursor of version {saved.get('version')}. Upgrade moe-lightning"
+            )
+        for name in ("num_workers", "shuffle_buffer"):
+            value = getattr(layout, name)
+            if value is not None and value != saved[name]:
+                raise UserError(
+                    f"this run streamed its data with data.{name}={saved[name]}, and cannot "
+                    f"continue with {value}. Set it as it was"
+                )
+        has_other_heads = saved["heads"] is not None and saved["heads"] != self.heads  # None is unknown
+        if saved["files"] != self.sizes_hash or has_other_heads:
+            raise UserError(
+                "the files of data.source have changed since this run streamed them. "
+                "Restore them, or start a new run"
+            )
+
+    def load_cursor(self, saved: dict[str, Any], layout: Layout) -> StreamCursor:
+        processes = saved["processes"]
+        if len(processes) != layout.world_size:
+            raise UserError(
+                f"this run streamed its data to {len(processes)} process(es), and cannot continue with "
+                f"{layout.world_size}. Set trainer.devices and trainer.num_nodes as they were"
+            )
+        own = deepcopy(processes[layout.rank])
+        return StreamCursor(own["next_lane"], tuple(own["lanes"]), saved["shuffle_buffer"])
+
+
+def _hash_of_head(file: SourceFile) -> str | None:
+    if file.is_remote:
+        return None
+    with open(file.path, "rb") as content:
+        return hashlib.sha256(content.read(HEAD_BYTES)).hexdigest()
+
+
+def open_stream(settings: DataSettings, tokenizer: Tokenizer | None = None) -> StreamedCorpus:
+    """Lists the files and reads the validation text. A given tokenizer overrides the one in the settings."""
+    tokenizer = tokenizer or ready_tokenizer(settings)
+    mix = settings.weighted_sources()
+    listings = list_sources(mix)
+    previews = preview_sources(listings, use_cache=False)
+    encoder = Encoder(tokenizer, settings.separator_text)
+    sources = [open_source(entry, listings, settings, encoder) for entry in mix]
+    leak = check_held_out(mix, listings, sources)
+    own_previews = [previews[entry.source] for entry in mix]
+    return StreamedCorpus(tokenizer, settings.separator_text, sources, own_previews, leak)
