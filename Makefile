@@ -5,7 +5,7 @@ TOOLS := .venv/.installed-for-tests
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 MOE := $(BIN)/python -m moe_lightning
 
-.PHONY: train test lint test-slow test-slurm test-stops test-browser test-gpu bench bench-gpu gpu-report bench-data compare forecast experiment install
+.PHONY: train test lint test-slow test-slurm test-stops test-browser test-gpu bench bench-gpu gpu-report bench-data compare forecast experiment install docs
 
 # Flags go in ARGS: make train ARGS="--data.source my.txt"
 train: $(READY)
@@ -77,3 +77,7 @@ forecast: $(READY)
 # Any study in experiments/: make experiment NAME=balancers
 experiment: $(READY)
 	@$(MOE) compare --config $(or $(NAME),dense_vs_moe) $(ARGS)
+
+# Writes docs/reference/settings.md and verbs.md from the verbs' --help.
+docs: $(READY)
+	$(BIN)/python scripts/write_reference.py

@@ -19,7 +19,8 @@ _HOMES = {
     "CorpusDataModule": "data.datamodule",
     "LanguageModelModule": "training.module",
     "load": "runs.loading",
-    "save": "convert.folders",
+    "save": "runs.derived",
+    "fit": "training.fitting.fit",
     "OptimConfig": "config.optim",
     "SafeCheckpoints": "training.callbacks.checkpoints",
     "Dashboard": "training.callbacks.dashboard",
@@ -44,6 +45,7 @@ __all__ = [
     "Routing",
     "SafeCheckpoints",
     "UserError",
+    "fit",
     "generate",
     "load",
     "save",
@@ -53,7 +55,6 @@ if TYPE_CHECKING:
     from moe_lightning.balancers.base import Balancer
     from moe_lightning.balancers.ensemble import Balancing
     from moe_lightning.config.optim import OptimConfig
-    from moe_lightning.convert.folders import save
     from moe_lightning.data.datamodule import CorpusDataModule
     from moe_lightning.errors import UserError
     from moe_lightning.model.architecture import Architecture, MoEConfig
@@ -62,11 +63,13 @@ if TYPE_CHECKING:
     from moe_lightning.model.routers import Router
     from moe_lightning.model.routing import Routing
     from moe_lightning.model.transformer import CausalLM
+    from moe_lightning.runs.derived import save
     from moe_lightning.runs.loading import load
     from moe_lightning.training.callbacks.checkpoints import SafeCheckpoints
     from moe_lightning.training.callbacks.dashboard import Dashboard
     from moe_lightning.training.callbacks.diagnosis import Diagnosis
     from moe_lightning.training.callbacks.probe import Probe
+    from moe_lightning.training.fitting.fit import fit
     from moe_lightning.training.module import LanguageModelModule
 
 

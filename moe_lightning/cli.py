@@ -5,9 +5,10 @@ import sys
 from importlib import import_module
 
 from moe_lightning import __version__, signals
-from moe_lightning.commands.output import escape_unprintable, hush_libraries
+from moe_lightning.commands.output import escape_unprintable
 from moe_lightning.devices.out_of_memory import explained_out_of_memory
-from moe_lightning.errors import UserError
+from moe_lightning.errors import UserError, describe_os_error
+from moe_lightning.quiet import hush_libraries
 
 VERBS = {
     "fit": "train a model, or continue a run: fit --config quickstart",
@@ -66,5 +67,8 @@ def main(argv: list[str] | None = None) -> None:
     except (UserError, OSError) as error:
         if os.environ.get("MOE_LIGHTNING_DEBUG"):
             raise
+        if isinstance(error, OSError):
+            print(f"error: {describe_os_error(error)}", file=sys.stderr)
+            sys.exit(1)
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status if isinstance(error, UserError) else 1)
+        sys.exit(error.exit_status)

@@ -26,3 +26,10 @@ def require_positive(settings: object, prefix: str, *names: str) -> None:
     for name in names:
         value = getattr(settings, name)
         require(value is None or 0 < value < float("inf"), f"{prefix}.{name} must be above 0, not {value}")
+
+
+def describe_os_error(error: OSError) -> str:
+    """As in "runs/a/config.yaml: No space left on device"."""
+    if error.filename is None or error.strerror is None:
+        return str(error)
+    return f"{error.filename}: {error.strerror}"

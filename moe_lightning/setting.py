@@ -1,6 +1,7 @@
 """What a setting decides. This is declared beside the setting, and everything that compares runs reads it."""
 
 import dataclasses
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -23,10 +24,18 @@ class Effect(Enum):
     NONE = "none"
     """It decides where a run trains or what it logs, and not its result."""
 
+    ATTEMPT = "attempt"
+    """It applies to one command and says nothing about the run, so it is never compared."""
+
 
 def setting(default: T, effect: Effect) -> T:
     """A dataclass field with an effect of its own. Any other field has the effect of its section."""
     return dataclasses.field(default=default, metadata={"effect": effect})
+
+
+def section(default: Callable[[], T], effect: Effect) -> T:
+    """The same for a field whose default is made anew each time, such as a group of settings."""
+    return dataclasses.field(default_factory=default, metadata={"effect": effect})
 
 
 def effect_of(field: "dataclasses.Field[Any]", section: Effect) -> Effect:

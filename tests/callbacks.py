@@ -31,7 +31,7 @@ class Record(Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
             gradients = {name: whole(p.grad).cpu().clone() for name, p in module.model.named_parameters()}
-            report = module.report
+            report = module.step_state.report
             self.steps.append({"gradients": gradients, "scalars": report.scalars, "usage": report.usage})
 
     def on_train_end(self, trainer, module):

@@ -82,3 +82,7 @@ class WarmingUp(Balancer):
 
     def update(self, totals):
         self.steps_left -= 1
+
+
+class Deaf(LanguageModelModule):
+    def on_load_checkpoint(self, checkpoint): ...

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from moe_lightning.commands.config import Arguments, read_arguments
-from moe_lightning.commands.fit_report import program, short
 from moe_lightning.commands.launching import add_launcher_flags, make_launcher, timing_of
 from moe_lightning.commands.output import print_json
 from moe_lightning.commands.parsing import Parser, PlainParser, add_json_flag
 from moe_lightning.commands.settings import Settings
+from moe_lightning.commands.shell import program, short
 from moe_lightning.commands.study_arms import resolve
 from moe_lightning.errors import UserError, require, warn
 from moe_lightning.launch.runner import Launcher, LocalLauncher, format_duration, price_steps

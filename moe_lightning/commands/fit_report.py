@@ -1,188 +1,210 @@
 """What `fit` says before and after training."""
 
-import os
 import shlex
 import sys
 import textwrap
-import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from moe_lightning.analysis.health import UNCHECKED
-from moe_lightning.commands.config import lookup
-from moe_lightning.commands.fit_run import Run
 from moe_lightning.commands.output import print_fields, printable
+from moe_lightning.commands.shell import command, program, short
+from moe_lightning.config.run_config import RunConfig
 from moe_lightning.devices.processors import precision_advice
-from moe_lightning.errors import SetupWarning
+from moe_lightning.errors import warn
 from moe_lightning.kernels.native.library import describe_kernels, multiplies_in
-from moe_lightning.model.accounting import twin_mismatch
+from moe_lightning.model.accounting import measure, twin_mismatch
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.signals import Interrupted
+from moe_lightning.training.fitting.attempt import Attempt
+from moe_lightning.training.lightning.stopping import OUT_OF_TIME
 from moe_lightning.training.module import LanguageModelModule
-from moe_lightning.training.resuming import OUT_OF_TIME
-from moe_lightning.training.summary import overfits
+from moe_lightning.training.summary import Conditions, overfits
 
-BARS, ASCII_BARS = "·▁▂▃▄▅▆▇█", ".12345678"  # an idle expert, then quarters of an even share
-
-
-def short(path: str | Path) -> str:
-    """A path to paste into the shell, relative where it lies below the working folder."""
-    path = Path(path).absolute()
-    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+# A bar for an idle expert, and then one for each quarter of an even share.
+BARS = "·▁▂▃▄▅▆▇█"
+ASCII_BARS = ".12345678"
+MOST_PERCENTAGES = 16  # that fit on a line
 
 
-def program(name: str) -> str:
-    """How to call a program of this environment, whether or not it is activated."""
-    folder = Path(sys.executable).parent
-    return name if str(folder) in os.environ.get("PATH", "").split(os.pathsep) else short(folder / name)
+class FitReport:
+    def starting(self, attempt: Attempt) -> None:
+        print_fields(_plan(attempt))
+        print(flush=True)
+        twin_of = attempt.setup.twin_of
+        if twin_of is not None:
+            mismatch = twin_mismatch(replace(twin_of, vocab_size=attempt.module.arch.vocab_size))
+            if mismatch:
+                warn(mismatch)
 
+    def trained(self, attempt: Attempt, summary: dict[str, Any]) -> None:
+        print(f"\ntrained {summary['train_seconds']:.1f} s at {summary['tokens_per_second']:,.0f} tokens/s")
+        for method, reason in summary["bypassed_fast_paths"].items():
+            print(f"  {method} ran without its fast path: {reason}")
+        if summary["stopped"]:
+            print(
+                f"stopped at step {summary['steps']:,} of {attempt.trainer.max_steps:,}: {summary['stopped']}"
+            )
+        if summary["val_loss"] is not None:
+            _print_losses(summary, attempt.folder)
+        if summary["causality_unchecked"]:
+            print(f"  But {UNCHECKED}.")
+        if "expert_usage" in summary:
+            _print_usage(summary, attempt.module.arch)
+        if summary["sample"]:
+            print("\nsample\n" + textwrap.indent(printable(summary["sample"]), "  | ", lambda _: True))
+        if attempt.folder is not None:
+            _print_next_commands(summary, attempt.folder, attempt.module)
 
-def command(verb: str) -> str:
-    return f"{program('moe-lightning')} {verb}"
+    def already_finished(self, attempt: Attempt, summary: dict[str, Any]) -> None:
+        assert attempt.folder is not None
+        result = f"{summary['steps']:,} steps"
+        if summary["val_loss"] is not None:
+            result += f", validation loss {summary['val_loss']:.4f}"
+        print(f"{short(attempt.folder.path)} has finished: {result}. Nothing was changed.")
+        if summary["causality_unchecked"]:
+            print(f"But {UNCHECKED}.")
+        further = "raise --trainer.max_steps"
+        if summary["stopped"]:
+            print(f"It stopped early: {summary['stopped']}")
+            further = "change trainer.callbacks"
+        print(f"To train further {further}; to train again use a new --run_dir.")
 
-
-def print_plan(run: Run, facts: dict[str, Any]) -> None:
-    if not run.trainer.is_global_zero:
-        return
-    settings, step, steps = run.settings, run.step, run.trainer.max_steps
-    arch, data = Architecture.from_dict(run.config["model"]["arch"]), settings.datamodule
-    kind = f"{arch.moe.num_experts} experts, {arch.moe.describe_choice()}" if arch.moe else "dense"
-    length = f"{steps:,} steps"
-    if run.windows_per_step is not None:
-        tokens, corpus = steps * run.windows_per_step * arch.context_length, facts["corpus_tokens"]
-        passes = f"{tokens / corpus:.2g} passes over the data's {corpus:,}" if corpus else "streamed"
-        if batches := run.trainer.overfit_batches:  # type: ignore[attr-defined]
-            passes = f"the first {batches} batches, again and again"
-        length = f"{tokens:,} in {length}; {passes}"
-    processes = f" × {facts['processes']}" if facts["processes"] > 1 else ""
-    kernels = f", {describe_kernels()}" if facts["kernels"] else ""
-    own_kernels = facts["kernels"] not in (None, "torch") and multiplies_in(torch.bfloat16)
-    advice = precision_advice(facts["precision"], arch.d_model, own_kernels)
-    init_from = None if step else settings.values["init_from"]
-    shape = f"depth {arch.n_layers}, width {arch.d_model}"
-    previews = getattr(data, "previews", [])
-    balancers = run.config["model"].get("balancers") or {}
-    classes = [lookup(run.config, f"{key}.class_path") for key in ("model", "optimizer", "lr_scheduler")]
-    print_fields(
-        {
-            "model": f"{kind}; {shape}; vocabulary {arch.vocab_size:,}",
-            "parameters": f"{facts['total_parameters']:,} total, {facts['active_parameters']:,} active",
-            "balancers": ", ".join(f"{name}: {s['class_path']}" for name, s in balancers.items() if s)
-            or None,
-            "classes": ", ".join(filter(None, classes)) or None,
-            "starts from": init_from and f"the weights and the tokenizer of {short(init_from)}",
-            "data": printable(", ".join(getattr(data, "val_names", [type(data).__name__]))),
-            "read as": "; ".join(each.read_as for each in previews) or None,
-            "begins": ", ".join(repr(each.start) for each in previews) or None,
-            "tokens": length,
-            "back end": f"{facts['backend']} on {facts['device']}{processes}, {facts['precision']}{kernels}",
-            "speed": advice if facts["device"] == "cpu" else None,
-            "run folder": short(run.folder.path) if run.folder else "none, for a fast_dev_run",
-            "continuing": f"from step {step}" if step else None,
-            "changed": "; ".join(run.changes) or None,
-        }
-    )
-    print(flush=True)
-    if settings.twin_of and (
-        mismatch := twin_mismatch(replace(settings.twin_of, vocab_size=arch.vocab_size))
-    ):
-        warnings.warn(mismatch, SetupWarning, stacklevel=1)
-
-
-def usage_lines(usage: list[list[float]], layers: list[int]) -> list[str]:
-    """Percentages while they fit on a line, and beyond that a bar for each expert."""
-    lines, bars = [], BARS if (sys.stdout.encoding or "utf").lower().startswith("utf") else ASCII_BARS
-    for layer, shares in zip(layers, usage, strict=True):
-        if len(shares) <= 16:
-            cells = " ".join(f"{share:4.0%}" for share in shares)
+    def interrupted(self, attempt: Attempt, stop: Interrupted) -> None:
+        if attempt.folder is None or attempt.trainer.state.finished:
+            message = "after training had ended."
         else:
-            cells = "".join(bars[share > 0 and min(8, 1 + int(4 * share * len(shares)))] for share in shares)
-            cells += f"  {min(shares):.1%} to {max(shares):.1%}"
-        lines.append(f"  layer {layer:<2} {cells}")
-    return lines
+            again = f"{command('fit')} --config {short(attempt.folder.config)}"
+            message = f"with a checkpoint at step {stop.step}. To continue:\n  {again}"
+        print(f"\nStopped by {stop.name}, {message}", file=sys.stderr, flush=True)
 
 
-def print_overfitting(summary: dict[str, Any], folder: RunFolder | None) -> None:
+def _plan(attempt: Attempt) -> dict[str, str | None]:
+    config = attempt.record.config
+    arch = config.arch
+    data = attempt.setup.datamodule
+    size = measure(arch)
+    kind = f"{arch.moe.num_experts} experts, {arch.moe.describe_choice()}" if arch.moe else "dense"
+    balancers = [f"{name}: {spec['class_path']}" for name, spec in config.model.balancers.items() if spec]
+    previews = getattr(data, "previews", [])
+    starts_from = None
+    if config.init_from is not None and attempt.first_step == 0:
+        starts_from = f"the weights and the tokenizer of {short(config.init_from)}"
+    return {
+        "model": f"{kind}; depth {arch.n_layers}, width {arch.d_model}; vocabulary {arch.vocab_size:,}",
+        "parameters": f"{size.total_parameters:,} total, {size.active_parameters:,} active",
+        "balancers": ", ".join(balancers) or None,
+        "classes": ", ".join(_own_classes(config)) or None,
+        "starts from": starts_from,
+        "data": printable(", ".join(getattr(data, "val_names", [type(data).__name__]))),
+        "read as": "; ".join(each.read_as for each in previews) or None,
+        "begins": ", ".join(repr(each.start) for each in previews) or None,
+        "tokens": _length(attempt),
+        "back end": _back_end(attempt.conditions),
+        "speed": _advice_on_speed(attempt.conditions, arch),
+        "run folder": short(attempt.folder.path) if attempt.folder else "none, for a fast_dev_run",
+        "continuing": f"from step {attempt.first_step}" if attempt.first_step else None,
+        "changed": "; ".join(map(str, attempt.changes)) or None,
+    }
+
+
+def _own_classes(config: RunConfig) -> list[str]:
+    names = [config.module_class.class_path] if config.module_class else []
+    return names + [spec["class_path"] for spec in (config.optimizer, config.lr_scheduler) if spec]
+
+
+def _length(attempt: Attempt) -> str:
+    config = attempt.record.config
+    steps = config.trainer.max_steps
+    windows = attempt.record.training.windows_per_step
+    if windows is None:
+        return f"{steps:,} steps"
+    tokens = steps * windows * config.arch.context_length
+    corpus_tokens = attempt.conditions.corpus_tokens
+    if config.trainer.overfit_batches:
+        passes = f"the first {config.trainer.overfit_batches} batches, again and again"
+    elif corpus_tokens:
+        passes = f"{tokens / corpus_tokens:.2g} passes over the data's {corpus_tokens:,}"
+    else:
+        passes = "streamed"
+    return f"{tokens:,} in {steps:,} steps; {passes}"
+
+
+def _back_end(conditions: Conditions) -> str:
+    text = f"{conditions.backend} on {conditions.device}"
+    if conditions.processes > 1:
+        text += f" × {conditions.processes}"
+    text += f", {conditions.precision}"
+    if conditions.kernels:
+        text += f", {describe_kernels()}"
+    return text
+
+
+def _advice_on_speed(conditions: Conditions, arch: Architecture) -> str | None:
+    if conditions.device != "cpu":
+        return None
+    has_bfloat16_kernels = conditions.kernels not in (None, "torch") and multiplies_in(torch.bfloat16)
+    return precision_advice(conditions.precision, arch.d_model, has_bfloat16_kernels)
+
+
+def _print_losses(summary: dict[str, Any], folder: RunFolder | None) -> None:
+    line = f"validation loss {summary['val_loss']:.4f} nats per token"
+    if summary["val_bits_per_byte"] is not None:
+        line += f", {summary['val_bits_per_byte']:.4f} bits per byte"
+    print(line)
+    for source, loss in summary.get("val_loss_by_source", {}).items():
+        print(f"  {loss:.4f} on {printable(source)}")
     best = min(summary["history"], key=lambda entry: entry["val_loss"])
-    if overfits(summary["val_loss"], best["val_loss"]):
-        print(
-            f"  It was {best['val_loss']:.4f} at step {best['step']:,}, so the run overfits or is unstable. "
-            "Try more text or fewer steps."
-        )
-        if folder is not None and folder.best.exists():
-            print(f"  For those weights, name {short(folder.best)} in place of the run folder.")
-
-
-def print_results(summary: dict[str, Any], folder: RunFolder | None, module: LanguageModelModule) -> None:
-    arch = module.arch
-    print(f"\ntrained {summary['train_seconds']:.1f} s at {summary['tokens_per_second']:,.0f} tokens/s")
-    if summary["stopped"]:
-        print(f"stopped at step {summary['steps']:,} of {module.trainer.max_steps:,}: {summary['stopped']}")
-    if summary["val_loss"] is not None:
-        bits = (
-            ""
-            if summary["val_bits_per_byte"] is None
-            else f", {summary['val_bits_per_byte']:.4f} bits per byte"
-        )
-        print(f"validation loss {summary['val_loss']:.4f} nats per token{bits}")
-        for source, loss in summary.get("val_loss_by_source", {}).items():
-            print(f"  {loss:.4f} on {printable(source)}")
-        print_overfitting(summary, folder)
-    if summary["causality_unchecked"]:
-        print(f"  But {UNCHECKED}.")
-    if "expert_usage" in summary:
-        print(
-            f"\nexpert usage (maximum violation {summary['max_violation']:.2f}, "
-            f"{summary['dead_experts']} dead)"
-        )
-        print("\n".join(usage_lines(summary["expert_usage"], arch.moe_layers)))
-        if arch.moe and (mean := summary.get("experts_per_token", arch.moe.top_k)) != arch.moe.top_k:
-            print(f"  {mean:.2f} experts per token, so {summary['active_parameters']:,} active parameters")
-    sample = printable(summary["sample"] or "")
-    if sample:
-        print("\nsample\n" + textwrap.indent(sample, "  | ", lambda _: True))
-    if folder is None:
+    if not overfits(summary["val_loss"], best["val_loss"]):
         return
+    print(
+        f"  It was {best['val_loss']:.4f} at step {best['step']:,}, so the run overfits or is unstable. "
+        "Try more text or fewer steps."
+    )
+    if folder is not None and folder.best.exists():
+        print(f"  For those weights, name {short(folder.best)} in place of the run folder.")
+
+
+def _print_usage(summary: dict[str, Any], arch: Architecture) -> None:
+    assert arch.moe is not None
+    print(
+        f"\nexpert usage (maximum violation {summary['max_violation']:.2f}, {summary['dead_experts']} dead)"
+    )
+    for layer, shares in zip(arch.moe_layers, summary["expert_usage"], strict=True):
+        print(f"  layer {layer:<2} {_usage_of_layer(shares)}")
+    mean = summary["experts_per_token"]
+    if mean != arch.moe.top_k:
+        print(f"  {mean:.2f} experts per token, so {summary['active_parameters']:,} active parameters")
+
+
+def _usage_of_layer(shares: list[float]) -> str:
+    """Percentages while they fit on a line, and beyond that a bar for each expert."""
+    if len(shares) <= MOST_PERCENTAGES:
+        return " ".join(f"{share:4.0%}" for share in shares)
+    is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
+    bars = BARS if is_unicode else ASCII_BARS
+    cells = ""
+    for share in shares:
+        quarters = int(4 * share * len(shares))
+        cells += bars[min(8, 1 + quarters)] if share > 0 else bars[0]
+    return f"{cells}  {min(shares):.1%} to {max(shares):.1%}"
+
+
+def _print_next_commands(summary: dict[str, Any], folder: RunFolder, module: LanguageModelModule) -> None:
     print("\nnext")
     if summary["stopped"] == OUT_OF_TIME:
         print(f"  {command('fit')} --config {short(folder.config)}  # to continue")
     print(f"  {program('tensorboard')} --logdir {short(folder.path)}")
-    if (tokenizer := module.tokenizer) is None:
+    tokenizer = module.tokenizer
+    if tokenizer is None:
         return
     words = [word for word in (summary["sample"] or "").split() if word.isalpha()]
-    prompt = shlex.quote(
-        max(words, key=len) if words else printable(tokenizer.decode([tokenizer.vocab_size // 2]))
-    )
-    allow = f" --allow {arch.moe.router.class_path}" if arch.moe and arch.has_own_router else ""
-    print(f"  {command('generate')} {short(folder.path)} --prompt {prompt}{allow}")
-    if arch.moe is not None:
+    prompt = max(words, key=len) if words else printable(tokenizer.decode([tokenizer.vocab_size // 2]))
+    moe = module.arch.moe
+    allow = f" --allow {moe.router.class_path}" if moe and module.arch.has_own_router else ""
+    print(f"  {command('generate')} {short(folder.path)} --prompt {shlex.quote(prompt)}{allow}")
+    if moe is not None:
         print(f"  {command('analyze')} {short(folder.path)}{allow}")
-
-
-def print_finished(run: Run) -> None:
-    if run.folder is None or not run.trainer.is_global_zero:
-        return
-    summary = run.folder.read_summary()
-    loss = "" if summary["val_loss"] is None else f", validation loss {summary['val_loss']:.4f}"
-    print(f"{short(run.folder.path)} has finished: {summary['steps']:,} steps{loss}. Nothing was changed.")
-    if summary.get("causality_unchecked"):
-        print(f"But {UNCHECKED}.")
-    more = "raise --trainer.max_steps"
-    if summary.get("stopped"):
-        print(f"It stopped early: {summary['stopped']}")
-        more = "change trainer.callbacks"
-    print(f"To train further {more}; to train again use a new --run_dir.")
-
-
-def print_interruption(stop: Interrupted, run: Run) -> None:
-    """scripts/slurm.sh requeues a job on these words."""
-    if run.folder is None or run.trainer.state.finished:
-        message = "after training had ended."
-    else:
-        again = f"{command('fit')} --config {short(run.folder.config)}"
-        message = f"with a checkpoint at step {stop.step}. To continue:\n  {again}"
-    print(f"\nStopped by {stop.name}, {message}", file=sys.stderr, flush=True)

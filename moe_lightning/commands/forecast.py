@@ -12,11 +12,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from moe_lightning.commands.compare import read_definition
-from moe_lightning.commands.fit_report import short
 from moe_lightning.commands.launching import add_launcher_flags, make_launcher, timing_of
 from moe_lightning.commands.output import print_json
 from moe_lightning.commands.parsing import Parser, PlainParser
 from moe_lightning.commands.settings import Settings
+from moe_lightning.commands.shell import short
 from moe_lightning.commands.study_arms import resolve
 from moe_lightning.data.cache import fingerprint
 from moe_lightning.errors import UserError, require, warn

@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from moe_lightning.commands.config import read_arguments
 from moe_lightning.commands.output import print_fields, print_json
-from moe_lightning.commands.parsing import check_section, verb_parser
+from moe_lightning.commands.parsing import verb_parser
+from moe_lightning.config.arguments import Arguments
+from moe_lightning.config.parser import check_section
 from moe_lightning.data.previews import Preview
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.store.corpus import StoredCorpus, StoredSource, open_corpus
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import UserError
+from moe_lightning.runs.command_line import read_arguments
 
 
 def main(argv: list[str]) -> None:
@@ -17,8 +20,10 @@ def main(argv: list[str]) -> None:
         "-c", "--config", action="append", default=[], help="Take the data settings of this config."
     )
     parser.add_class_arguments(DataSettings, "data")
-    arguments = read_arguments(argv, ["data"])
-    args, given = parser.parse_args(arguments.rest), arguments.combined().get("data") or {}
+    parser.add_argument("--init_from", help="Use this run's tokenizer, as fit would.")
+    arguments = read_arguments(argv, ["data", "init_from"])
+    args = parser.parse_args(arguments.rest)
+    given = arguments.combined().get("data") or {}
     if "class_path" in given:
         raise UserError(f"prepare reads data.source, and {given['class_path']} reads its own data. Run fit")
     settings = DataSettings(**check_section(DataSettings, "data", given))
@@ -26,7 +31,7 @@ def main(argv: list[str]) -> None:
         raise UserError(
             "data.stream stores nothing, so there is nothing to prepare. Run fit, or set it to false"
         )
-    result = report(open_corpus(settings))
+    result = report(open_corpus(settings, _tokenizer_of_init_from(arguments, settings)))
     if args.json:
         print_json(result)
         return
@@ -41,6 +46,14 @@ def main(argv: list[str]) -> None:
         print_fields(source)
         print()
     print_fields({"source": "the whole mix", **result})
+
+
+def _tokenizer_of_init_from(arguments: Arguments, settings: DataSettings) -> Tokenizer | None:
+    if arguments.combined().get("init_from") is None:
+        return None
+    from moe_lightning.runs.start import open_start, tokenizer_of_start  # only a checkpoint needs torch
+
+    return tokenizer_of_start(open_start(arguments), arguments, settings)
 
 
 def report(corpus: StoredCorpus) -> dict[str, Any]:

@@ -10,12 +10,13 @@ from moe_lightning.commands.output import print_fields, print_json
 from moe_lightning.commands.parsing import verb_parser
 from moe_lightning.commands.progress import with_progress
 from moe_lightning.commands.run_data import open_run_data, parse_with_data_flags
-from moe_lightning.convert.folders import continuing_config, require_free, write_run
 from moe_lightning.convert.pruning import Score, best_experts, prune, pruned_architecture, score_experts
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.errors import SetupWarning, require
+from moe_lightning.runs.atomic import require_free
 from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.derived import write_run
 from moe_lightning.runs.loading import load_model
 from moe_lightning.training.monitor.evaluation import evaluate
 from moe_lightning.training.summary import describe_model
@@ -50,7 +51,8 @@ def main(argv: list[str]) -> None:
         data_flags = {"val_fraction": DataSettings.val_fraction, "val_tokens": 8192, **data_flags}
     data = open_run_data(checkpoint, data_flags, "fit", window, args.seed)
     model = load_model(checkpoint, device=args.device)
-    tokenizer, config = checkpoint.tokenizer, continuing_config(arch, checkpoint)
+    tokenizer = checkpoint.tokenizer
+    origin = checkpoint.as_origin("prune")
     del checkpoint  # its file is mapped into memory
 
     windows = -(-args.tokens // window)
@@ -64,7 +66,7 @@ def main(argv: list[str]) -> None:
     before = evaluate(model, with_progress(data.val_dataloader(), "loss before"), data.val_names)
     model = prune(model, kept)
     after = evaluate(model, with_progress(data.val_dataloader(), "loss after"), data.val_names)
-    write_run(args.new, model, tokenizer, config)
+    write_run(args.new, model, tokenizer, origin)
 
     result = {
         "run": args.new,

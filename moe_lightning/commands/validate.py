@@ -2,10 +2,10 @@
 
 from moe_lightning.analysis.health import UNCHECKED
 from moe_lightning.commands.output import print_fields, print_json
-from moe_lightning.commands.parsing import verb_parser
-from moe_lightning.commands.run_data import open_run_data, parse_with_data_flags
+from moe_lightning.commands.parsing import parse_with_data_flags, verb_parser
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.loading import load_model
+from moe_lightning.runs.run_data import open_run_data
 from moe_lightning.training.monitor.evaluation import evaluate
 from moe_lightning.training.summary import describe_model
 

@@ -10,7 +10,6 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from moe_lightning.convert.agreement import require_same_logits
 from moe_lightning.convert.configs import family_named, read_architecture
-from moe_lightning.convert.folders import require_free, starting_config, write_run
 from moe_lightning.convert.names import BIAS, links
 from moe_lightning.convert.pretrained import Pretrained
 from moe_lightning.convert.tokenizers import import_tokenizer
@@ -18,6 +17,9 @@ from moe_lightning.devices.memory import require_memory
 from moe_lightning.errors import UserError
 from moe_lightning.model.accounting import measure, skeleton
 from moe_lightning.model.transformer import CausalLM
+from moe_lightning.runs.atomic import require_free
+from moe_lightning.runs.derived import write_run
+from moe_lightning.runs.record import Origin
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -87,5 +89,5 @@ def import_run(
     # transformers' balance loss is top_k times ours. OLMoE's coefficient is its paper's, for our loss.
     factor = 0 if arch.moe is None else 1 if config.model_type == "olmoe" else arch.moe.top_k
     load_weight = getattr(config, "router_aux_loss_coef", 0) * factor
-    write_run(run, model, our_tokenizer.to_dict(), starting_config(model.arch, load_weight))
+    write_run(run, model, our_tokenizer.to_dict(), Origin("import", str(source)), load_weight)
     return model, difference

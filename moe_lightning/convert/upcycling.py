@@ -11,13 +11,14 @@ from torch import Tensor
 
 from moe_lightning.convert.agreement import logit_difference
 from moe_lightning.convert.families import choose_family
-from moe_lightning.convert.folders import continuing_config, require_free, write_run
 from moe_lightning.errors import SetupWarning, UserError, require
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConfig
 from moe_lightning.model.routers import Router
 from moe_lightning.model.transformer import CausalLM
+from moe_lightning.runs.atomic import require_free
 from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.derived import write_run
 from moe_lightning.runs.loading import load_model
 from moe_lightning.seeding import seeded
 
@@ -103,7 +104,7 @@ def upcycle_run(run: str | Path, new: str | Path, **options: Any) -> tuple[Causa
     if _export_refusal(dense.arch) is None and (refusal := _export_refusal(model.arch)):
         warnings.warn(f"unlike {run}, {new} will not export: {refusal}", SetupWarning, stacklevel=2)
 
-    write_run(new, model, checkpoint.tokenizer, continuing_config(model.arch, checkpoint))
+    write_run(new, model, checkpoint.tokenizer, checkpoint.as_origin("upcycle"))
     return model, difference
 
 

@@ -1,1 +1,1 @@
-"""What a run leaves on disk, and how it is read back. Nothing here knows of Lightning."""
+"""A run's record, its folder and its checkpoints, and how they are read back."""

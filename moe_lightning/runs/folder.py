@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,16 @@ import yaml
 from filelock import FileLock, Timeout
 
 from moe_lightning.errors import UserError
+from moe_lightning.runs import migrate
 from moe_lightning.runs.atomic import write_text
-
-FORMAT_VERSION = 1
-CONFIG_HEADER = "# moe_lightning run, format version"
-WRITTEN_IN = "# written in "  # its second line, which tells a recorded run_dir from an edited one
+from moe_lightning.runs.moving import moved_record
+from moe_lightning.runs.record import RunRecord
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+        self.record = self.path / "record.json"
         self.config = self.path / "config.yaml"
         self.summary = self.path / "summary.json"
         self.checkpoints = self.path / "checkpoints"
@@ -53,10 +54,8 @@ class RunFolder:
         """Be the only writer. The system frees the lock when the process ends, however it ends."""
         if self.path.is_file():
             raise UserError(f"run_dir {self.path} is a file. Name a folder")
-        ours = self.has_checkpoint or (
-            self.config.exists() and self.config.read_bytes().startswith(CONFIG_HEADER.encode())
-        )
-        if not ours and (self.config.exists() or self.summary.exists()):
+        has_files = self.config.exists() or self.summary.exists() or self.record.exists()
+        if has_files and not self.has_checkpoint and self.stored_record() is None:
             raise UserError(
                 f"{self.path} is not a run, and a run would overwrite files in it. Choose another run_dir"
             )
@@ -73,13 +72,43 @@ class RunFolder:
         finally:
             lock.release()
 
-    def write_config(self, config: dict[str, Any]) -> None:
-        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-        place = f"{WRITTEN_IN}{json.dumps(config['run_dir'])}\n" if "run_dir" in config else ""
-        write_text(self.config, f"{CONFIG_HEADER} {FORMAT_VERSION}\n{place}{text}")
+    def write_record(self, record: RunRecord) -> None:
+        self._write_json(self.record, record.to_dict())
+
+    def write_config(self, values: dict[str, Any]) -> None:
+        """The file names no folder. Here it stands for this run, and a copy of it starts a new one."""
+        if "run_dir" in values:
+            values = {**values, "run_dir": None}
+        write_text(self.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_text(self.summary, json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2) + "\n")
+        self._write_json(self.summary, summary)
+
+    def _write_json(self, path: Path, values: dict[str, Any]) -> None:
+        versioned = {"format_version": migrate.RUN_FOLDER_VERSION, **values}
+        write_text(path, json.dumps(versioned, indent=2, default=str) + "\n")
+
+    def stored_record(self) -> dict[str, Any] | None:
+        """The record as plain data, with the paths that it was written with. None if this is no run."""
+        return migrate.record_of_folder(self.path)
+
+    def read_record(self) -> RunRecord:
+        """The record, whose paths have followed the folder."""
+        stored = self.stored_record()
+        if stored is None:
+            raise UserError(f"{self.path} is not a run: it has no {self.record.name}")
+        try:
+            record = RunRecord.from_dict(moved_record(stored, self.path))
+        except (KeyError, TypeError) as error:
+            raise UserError(f"the record of {self.path} has a missing or unknown field ({error})") from error
+        if not self.summary.exists():
+            return record
+        scored = self.read_summary().get("val_tokens")
+        return replace(record, scoring=replace(record.scoring, val_tokens=scored))
 
     def read_summary(self) -> dict[str, Any]:
-        return json.loads(self.summary.read_text(encoding="utf-8"))
+        try:
+            summary = json.loads(self.summary.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{self.summary} is damaged ({error}). Delete it, and run fit again") from error
+        return migrate.summary(summary, self.summary)

@@ -63,5 +63,5 @@ def load(
     only if the model was trained on a DataModule of your own that had none.
     """
     checkpoint = Checkpoint(run)
-    tokenizer = cast(Tokenizer, checkpoint.tokenizer and checkpoint.open_tokenizer())
-    return load_model(checkpoint, allow, device, backend), tokenizer
+    tokenizer = checkpoint.open_tokenizer() if checkpoint.tokenizer else None
+    return load_model(checkpoint, allow, device, backend), cast(Tokenizer, tokenizer)

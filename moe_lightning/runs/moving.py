@@ -1,70 +1,74 @@
 """A run stands for itself wherever it lies: the absolute paths in its settings follow it there."""
 
 import glob
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from moe_lightning.data.sources.locations import map_paths, matches
-from moe_lightning.errors import warn
-from moe_lightning.runs.folder import CONFIG_HEADER, WRITTEN_IN, RunFolder
 
 
-def as_it_lies(config: dict[str, Any], path: Path, text: str) -> dict[str, Any]:
-    """The settings in the file `path`. A run's config.yaml names its own folder, and a copy of it none."""
-    folder, is_ours, run_dir = RunFolder(path.parent), text.startswith(CONFIG_HEADER), config.get("run_dir")
-    if path == folder.config and folder.checkpoints.is_dir():
-        if run_dir is not None and (is_ours or folder.has_checkpoint):
-            return {**moved_config(config, run_dir, folder.path), "run_dir": str(folder.path.absolute())}
-        if is_ours:  # that of `import`, `upcycle` or `save`, which starts a new run from its folder
-            return moved_config(config, config.get("init_from"), folder.path)
-    elif is_ours and isinstance(run_dir, str) and os.path.isabs(run_dir):
-        if WRITTEN_IN not in text:
-            warn(f"{path} is a copy of a run's config, so its run_dir is left out. Use --run_dir")
-        if WRITTEN_IN not in text or WRITTEN_IN + json.dumps(run_dir) in text:
-            return {**config, "run_dir": None}
-    return config
+def written_in(record: Mapping[str, Any]) -> str | None:
+    """The folder in which a stored record was written. That of a derived run names it as `init_from`."""
+    config = record["config"]
+    return config.get("run_dir") or config.get("init_from")
 
 
-def moved_config(config: Mapping[str, Any], was: str | None, folder: Path) -> dict[str, Any]:
+def moved_record(record: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A stored record as it applies now that its run lies in `folder`."""
+    return {**record, "config": moved_config(record["config"], written_in(record), folder)}
+
+
+def moved_config(values: Mapping[str, Any], was: str | None, folder: Path) -> dict[str, Any]:
     """The settings that were written in the run folder `was`, as they apply now that it is `folder`."""
-    now = os.path.abspath(folder)
-    if not isinstance(was, str) or not os.path.isabs(was) or os.path.realpath(was) == os.path.realpath(now):
-        return dict(config)
+    moved = dict(values)
+    if not isinstance(was, str) or not os.path.isabs(was):
+        return moved
+    if os.path.realpath(was) == os.path.realpath(folder):
+        return moved
+    move = _Move(was, os.path.abspath(folder))
+    for key in ("init_from", "ckpt_path"):
+        if isinstance(values.get(key), str):
+            moved[key] = move.input_path(values[key])
+    if isinstance(values.get("data"), Mapping):
+        moved["data"] = map_paths(values["data"], move.input_path)
+    if "trainer" in values:
+        moved["trainer"] = move.output_paths(values["trainer"], "trainer")
+    return moved
 
-    def follow(path: str) -> str:
-        """To the same place as seen from the run, if the file has come along."""
-        if not os.path.isabs(path) or Path(path).anchor != Path(was).anchor:
+
+class _Move:
+    def __init__(self, was: str, now: str) -> None:
+        self.was = was
+        self.now = now
+
+    def input_path(self, path: str) -> str:
+        """The same place as seen from the run, if the file has come along. Otherwise the old place."""
+        if not os.path.isabs(path) or Path(path).anchor != Path(self.was).anchor:
             return path
-        relative = os.path.relpath(path, was)
-        moved, names = os.path.normpath(Path(now, relative)), [p for p in Path(relative).parts if p != ".."]
-        # `..` and `../*.txt` are found from almost anywhere, so they show nothing.
-        if relative.startswith("..") and (not names or glob.has_magic(names[0])) and _exists(path):
+        relative = os.path.relpath(path, self.was)
+        names = [part for part in Path(relative).parts if part != ".."]
+        # `..` and `../*.txt` match from almost anywhere, so a match does not show that anything has moved.
+        matches_anywhere = relative.startswith("..") and (not names or glob.has_magic(names[0]))
+        if matches_anywhere and _exists(path):
             return path
+        moved = os.path.normpath(Path(self.now, relative))
         return moved if _exists(moved) else path
 
-    def follow_outputs(value: Any, key: str) -> Any:
-        """A logger's `save_dir`, a callback's `dirpath` and the like."""
+    def output_paths(self, value: Any, key: str) -> Any:
+        """Move a logger's `save_dir`, a callback's `dirpath` and the like, at any depth of `value`."""
         if isinstance(value, Mapping):
-            return {name: follow_outputs(inner, str(name)) for name, inner in value.items()}
+            return {name: self.output_paths(inner, str(name)) for name, inner in value.items()}
         if isinstance(value, list):
-            return [follow_outputs(inner, key) for inner in value]
-        if isinstance(value, str) and key.endswith(("dir", "dirpath")):
-            path, run = Path(os.path.abspath(value)), os.path.abspath(was)
-            return str(now / path.relative_to(run)) if path.is_relative_to(run) else follow(value)
-        return value
-
-    moved = dict(config)
-    for key in ("init_from", "ckpt_path"):
-        if isinstance(config.get(key), str):
-            moved[key] = follow(config[key])
-    if isinstance(config.get("data"), Mapping):
-        moved["data"] = map_paths(config["data"], follow)
-    if "trainer" in config:
-        moved["trainer"] = follow_outputs(config["trainer"], "trainer")
-    return moved
+            return [self.output_paths(inner, key) for inner in value]
+        if not isinstance(value, str) or not key.endswith(("dir", "dirpath")):
+            return value
+        path = Path(os.path.abspath(value))
+        run = os.path.abspath(self.was)
+        if path.is_relative_to(run):
+            return str(self.now / path.relative_to(run))
+        return self.input_path(value)
 
 
 def _exists(path: str) -> bool:

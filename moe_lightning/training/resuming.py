@@ -1,4 +1,4 @@
-"""Which settings may change when a run is continued."""
+"""To be deleted. Which settings may change when a run is continued."""
 
 import os
 from collections.abc import Iterator, Mapping

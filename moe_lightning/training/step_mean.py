@@ -26,7 +26,9 @@ class StepMean:
 
     def count(self, targets: Tensor) -> int:
         counted, version, scored = self._counted
-        return scored if targets is counted and targets._version == version else int((targets >= 0).sum())
+        if targets is counted and targets._version == version:
+            return scored
+        return int((targets >= 0).sum())
 
     def add(self, scored: int) -> float:
         """Count a micro-batch, and return the weight of this process's mean loss. All must call it."""
@@ -36,20 +38,25 @@ class StepMean:
 
     @property
     def _unit(self) -> int:
-        """The step's total is known only at its end, so until then tokens are counted in its first number."""
-        return next(filter(None, self.tokens), 1)
+        """The step's total is known only at its end. Until then, a micro-batch is weighted by its tokens
+        over those of the first micro-batch that scored any."""
+        return next((tokens for tokens in self.tokens if tokens), 1)
 
     def weigh(self, objective: Tensor) -> None:
         """Weight the latest micro-batch's backward pass, with whatever a subclass has added to its loss."""
-        if self.tokens and (weight := self.tokens[-1] / self._unit) != 1:
+        if not self.tokens:
+            return
+        weight = self.tokens[-1] / self._unit
+        if weight != 1:
             objective.register_hook(lambda gradient: gradient * weight)
 
     def finish(self, optimizer: Optimizer) -> None:
         """Bring the gradients to scale. A step that scored nothing is left with none, and moves no weight."""
-        if self.tokens and not any(self.tokens):
+        if any(self.tokens):
+            factor = len(self.tokens) * self._unit / sum(self.tokens)
+            if factor != 1:
+                gradients = [local(each.grad) for each in parameters_of(optimizer) if each.grad is not None]
+                torch._foreach_mul_(gradients, factor)
+        elif self.tokens:
             optimizer.zero_grad(set_to_none=True)
-        elif self.tokens and (factor := len(self.tokens) * self._unit / sum(self.tokens)) != 1:
-            torch._foreach_mul_(
-                [local(p.grad) for p in parameters_of(optimizer) if p.grad is not None], factor
-            )
         self.tokens = []

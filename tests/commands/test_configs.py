@@ -3,7 +3,8 @@ import json
 import pytest
 
 from moe_lightning.cli import run
-from moe_lightning.commands.config import lookup, read_config
+from moe_lightning.config.layers import lookup
+from moe_lightning.runs.command_line import read_config
 from moe_lightning.shipped import SHIPPED_CONFIGS
 from tests.readers import summary
 

@@ -30,7 +30,7 @@ def callback(name, **arguments):
 
 
 def validated(trainer):
-    return [entry["step"] for entry in trainer.lightning_module.history]
+    return [entry["step"] for entry in trainer.lightning_module.run_state.history]
 
 
 def has(trainer, kind):
@@ -48,7 +48,7 @@ ACTS = {
     "max_steps": ("3", lambda t: t.global_step == 3),
     "min_steps": ("3 --trainer.max_time=00:00:00:00", lambda t: t.global_step == 3),
     "max_time": ("00:01:00:00", lambda t: has(t, callbacks.Timer)),
-    "limit_val_batches": ("1", lambda t: t.lightning_module.validation["val_tokens"] == 4 * 16),
+    "limit_val_batches": ("1", lambda t: t.lightning_module.run_state.validation["val_tokens"] == 4 * 16),
     "overfit_batches": (
         "2",
         lambda t: Spy.batches[:2] == Spy.batches[2:] and Spy.batches[0] != Spy.batches[1],
@@ -345,6 +345,9 @@ def test_a_subclass_takes_its_own_settings_by_flag_or_class_path_and_keeps_its_o
     )
     with pytest.raises(UserError, match=r"must call super\(\)\.on_save_checkpoint"):
         fit_small("lost", "--model=tests.own.Forgetful")
+    fit_small("deaf", "--model=tests.own.Deaf")
+    with pytest.raises(UserError, match=r"must call super\(\)\.on_load_checkpoint"):
+        fit_small("deaf", "--model=tests.own.Deaf", "--trainer.max_steps=5")
 
 
 def test_a_datamodule_of_ones_own_trains_and_continues(capsys):

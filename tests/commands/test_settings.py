@@ -3,8 +3,8 @@ import yaml
 
 from moe_lightning import UserError
 from moe_lightning.cli import run
-from moe_lightning.commands.settings import read_settings
 from moe_lightning.errors import SetupWarning
+from moe_lightning.training.fitting.setup import RunSetup
 from tests.readers import summary
 
 
@@ -14,16 +14,16 @@ def config(tmp_path, text, name="config.yml"):
 
 
 def test_a_config_saved_on_windows_with_1e_3_gives_a_float(tmp_path):
-    settings = read_settings([config(tmp_path, "\ufeffmodel:\r\n  optim: {lr: 1e-3}\r\n")])
-    assert settings.optim.lr == 0.001
-    assert list(settings.values["model"]["balancers"]) == ["load"]
+    settings = RunSetup.from_argv([config(tmp_path, "\ufeffmodel:\r\n  optim: {lr: 1e-3}\r\n")])
+    assert settings.config.model.optim.lr == 0.001
+    assert list(settings.config.model.balancers) == ["load"]
 
 
 def test_a_key_given_twice_is_refused_but_one_that_overrides_an_anchor_is_not(tmp_path):
     with pytest.raises(UserError, match="'optim' twice, in lines 2 and 4"):
-        read_settings([config(tmp_path, "model:\n  optim: {lr: 0.1}\n  arch: {}\n  optim: {}\n")])
+        RunSetup.from_argv([config(tmp_path, "model:\n  optim: {lr: 0.1}\n  arch: {}\n  optim: {}\n")])
     merged = config(tmp_path, "model:\n  optim: {<<: &shared {lr: 0.1}, lr: 0.2}\n")
-    assert read_settings([merged]).optim.lr == 0.2
+    assert RunSetup.from_argv([merged]).config.model.optim.lr == 0.2
 
 
 def test_balancers_merge_by_name_across_files_and_flags(tmp_path):
@@ -33,7 +33,7 @@ def test_balancers_merge_by_name_across_files_and_flags(tmp_path):
         "--model.balancers.entropy=null",
         "--model.balancers.b=SignBias",
     ]
-    assert read_settings(["--config=wide_top2", second, *flags]).values["model"]["balancers"] == {
+    assert RunSetup.from_argv(["--config=wide_top2", second, *flags]).config.model.balancers == {
         "usage": {"class_path": "UsageMSE", "init_args": {"weight": 0.1}},
         "z": {"class_path": "ZLoss", "init_args": {"weight": 0.001}},
         "b": {"class_path": "SignBias", "init_args": {"rate": 0.001}},
@@ -44,23 +44,26 @@ def test_balancers_merge_by_name_across_files_and_flags(tmp_path):
     "flags, d_ff", [(["--model.arch.moe.d_expert=100"], 200), (["--model.arch.d_ff=70"], 70)]
 )
 def test_moe_null_gives_the_twin_unless_a_flag_sets_the_width(flags, d_ff):
-    settings = read_settings(["--config=tiny_top2", *flags, "--model.arch.moe=null"])
-    module = settings.build_module(settings.arch)
+    settings = RunSetup.from_argv(["--config=tiny_top2", *flags, "--model.arch.moe=null"])
+    module = settings.build_module(settings.config.arch)
     assert (module.arch.moe, module.arch.d_ff, module.balancers) == (None, d_ff, {})
 
 
 def test_the_printed_config_is_complete_and_reads_back(tmp_path, capsys):
     flags = ["--config=tied_moe", "--model.arch.moe.router.class_path=HashRouter"]
     with pytest.raises(SystemExit):
-        read_settings([*flags, "--print_config"])
+        RunSetup.from_argv([*flags, "--print_config"])
     printed = capsys.readouterr().out
     assert yaml.safe_load(printed)["model"]["arch"]["moe"]["router"]["score"] == "softmax"
-    assert read_settings([config(tmp_path, printed)]).values == read_settings(flags).values
+    assert (
+        RunSetup.from_argv([config(tmp_path, printed)]).config.to_dict()
+        == RunSetup.from_argv(flags).config.to_dict()
+    )
 
 
 def test_help_lists_the_nested_settings(capsys):
     with pytest.raises(SystemExit):
-        read_settings(["--help"])
+        RunSetup.from_argv(["--help"])
     text = capsys.readouterr().out
     for key in (
         "model.arch.moe.router.score",
@@ -119,35 +122,41 @@ def test_a_configs_vocabulary_grows_for_other_data(small_flags, tmp_path):
 
 @pytest.mark.parametrize("text", ["###", "---", "{a}: {b}", "007", " ", ""])
 def test_text_that_yaml_would_misread_stays_text(text):
-    settings = read_settings([f"--data.separator={text}"])
-    assert settings.datamodule.separator == settings.values["data"]["separator"] == text
+    settings = RunSetup.from_argv([f"--data.separator={text}"])
+    assert settings.datamodule.separator == settings.config.data.separator == text
 
 
 def test_a_mixs_paths_are_found_beside_their_config(tmp_path):
     (tmp_path / "a.txt").touch()
-    settings = read_settings([config(tmp_path, "data: {source: {a.txt: 3, python-stdlib: 1}}")])
+    settings = RunSetup.from_argv([config(tmp_path, "data: {source: {a.txt: 3, python-stdlib: 1}}")])
     paths = [entry.source.paths for entry in settings.datamodule.weighted_sources()]
     assert paths == [(str(tmp_path / "a.txt"),), ("python-stdlib",)]
 
 
 def test_dotted_keys_act_at_any_depth(tmp_path):
     text = "model: {arch.moe.num_experts: 64, optim.lr: 0.5, balancers: {z: ZLoss, z.weight: 0.25}}"
-    settings = read_settings([config(tmp_path, text), "--model.arch={moe.top_k: 4}"])
-    assert (settings.arch.moe.num_experts, settings.arch.moe.top_k, settings.optim.lr) == (64, 4, 0.5)
-    assert settings.values["model"]["balancers"]["z"]["init_args"] == {"weight": 0.25}
+    settings = RunSetup.from_argv([config(tmp_path, text), "--model.arch={moe.top_k: 4}"])
+    assert (
+        settings.config.arch.moe.num_experts,
+        settings.config.arch.moe.top_k,
+        settings.config.model.optim.lr,
+    ) == (64, 4, 0.5)
+    assert settings.config.model.balancers["z"]["init_args"] == {"weight": 0.25}
     with pytest.raises(UserError, match="twice"):
-        read_settings([config(tmp_path, "model: {optim.lr: 0.5, optim: {lr: 0.1}}")])
+        RunSetup.from_argv([config(tmp_path, "model: {optim.lr: 0.5, optim: {lr: 0.1}}")])
 
 
 @pytest.mark.parametrize("text", ["", "# nothing\n", "{}"])
 def test_an_empty_config_is_refused(tmp_path, text):
     with pytest.raises(UserError, match="holds no settings"):
-        read_settings([config(tmp_path, text)])
+        RunSetup.from_argv([config(tmp_path, text)])
 
 
 def test_skip_default_prints_only_what_differs(capsys):
     with pytest.raises(SystemExit):
-        read_settings(["--model.arch.moe.top_k=1", "--trainer.max_steps=7", "--print_config=skip_default"])
+        RunSetup.from_argv(
+            ["--model.arch.moe.top_k=1", "--trainer.max_steps=7", "--print_config=skip_default"]
+        )
     differs = {"model": {"arch": {"moe": {"top_k": 1}}}, "trainer": {"max_steps": 7}}
     assert yaml.safe_load(capsys.readouterr().out) == differs
 

@@ -10,12 +10,12 @@ from lightning.pytorch import Callback
 
 from moe_lightning import cli
 from moe_lightning.bench.timing import peak_bytes
-from moe_lightning.commands.fit_memory import least_bytes
-from moe_lightning.commands.settings import read_settings
 from moe_lightning.devices import memory
 from moe_lightning.devices.out_of_memory import explained_out_of_memory
 from moe_lightning.errors import UserError
 from moe_lightning.model.transformer import CausalLM
+from moe_lightning.training.fitting.memory import least_bytes
+from moe_lightning.training.fitting.setup import RunSetup
 from moe_lightning.training.optim.building import build_optimizer
 from tests import processes
 
@@ -99,12 +99,12 @@ def test_a_container_too_small_refuses_to_train_or_load_but_reports_a_finished_r
     ],
 )
 def test_the_bound_is_below_what_tensors_really_take_but_not_far(small_flags, flags):
-    settings = read_settings([*small_flags, "--model.arch.n_layers=4", "--data.batch_size=16", *flags])
+    settings = RunSetup.from_argv([*small_flags, "--model.arch.n_layers=4", "--data.batch_size=16", *flags])
     module, is_mixed = settings.build_module(settings.arch_for(32)), "bf16" in "".join(flags)
-    ids = torch.randint(32, (settings.values["data"]["batch_size"], 16), generator=torch.manual_seed(0))
+    ids = torch.randint(32, (settings.config.data.batch_size, 16), generator=torch.manual_seed(0))
 
     def train():
-        optimizer = build_optimizer(module.model, module.optim)
+        optimizer = build_optimizer(module.model, settings.config.model.optim)
         for _ in range(2):
             optimizer.zero_grad()
             with torch.autocast("cpu", enabled=is_mixed):
@@ -112,16 +112,16 @@ def test_the_bound_is_below_what_tensors_really_take_but_not_far(small_flags, fl
             loss.backward()
             optimizer.step()
 
-    least = max(least_bytes(settings.values, module, settings.build_trainer()))
+    least = max(least_bytes(settings.config.with_arch(module.arch), module, settings.build_trainer()))
     assert least <= peak_bytes(train, CPU) <= 6 * least
 
 
 def test_with_a_callback_that_might_freeze_weights_only_the_weights_count(small_flags):
-    settings = read_settings(small_flags)
+    settings = RunSetup.from_argv(small_flags)
     module, trainer = settings.build_module(settings.arch_for(32)), settings.build_trainer()
     trainer.callbacks.append(type("Own", (Callback,), {"__module__": "mine"})())
     weights = sum(weight.nbytes for weight in module.parameters())
-    assert least_bytes(settings.values, module, trainer) == (weights, weights)
+    assert least_bytes(settings.config.with_arch(module.arch), module, trainer) == (weights, weights)
 
 
 def test_running_out_is_one_line_that_names_only_the_verbs_flags(fit_small, small_flags, monkeypatch, capsys):

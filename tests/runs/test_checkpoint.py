@@ -1,8 +1,10 @@
 """Stored formats. Each folder in `formats/` is from the release that introduced it: never remake one."""
 
+import errno
 import json
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -70,3 +72,12 @@ def test_a_reader_leaves_the_optimisers_state_unread_and_a_continued_run_does_no
     assert load(last)[0].head.weight.isfinite().all()
     with pytest.raises(UserError, match="damaged"):
         fit_small("run", "--trainer.max_steps=5")
+
+
+def test_a_checkpoint_that_may_not_be_read_is_not_called_damaged(monkeypatch):
+    def refuse(path, *_):  # the tests may run as root, who can read anything
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+
+    monkeypatch.setattr(zipfile, "ZipFile", refuse)
+    with pytest.raises(UserError, match=r"last\.ckpt cannot be read: Permission denied$"):
+        load(FORMATS / "v2")

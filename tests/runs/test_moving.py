@@ -118,11 +118,16 @@ def test_a_config_taken_out_of_its_run_names_no_folder_until_it_is_edited(projec
 
     text = (fit("run") / "config.yaml").read_text()
     assert run_dir(text) is None
-    for edited in (f"{project}/new", "new"):
-        assert run_dir(text.replace(f"run_dir: {project}/run", f"run_dir: {edited}")) == edited
-    header, _, *rest = text.splitlines(keepends=True)
+    assert run_dir(text.replace("run_dir: null", "run_dir: new")) == "new"
+
+    # Earlier releases wrote the folder into the file, and release 0.2.0 into a comment too.
+    header = "# moe_lightning run, format version 1\n"
+    comment = f'# written in "{project}/run"\n'
+    text = text.replace("run_dir: null", f"run_dir: {project}/run")
+    assert run_dir(header + comment + text) is None
+    assert run_dir(header + comment + text.replace(f"{project}/run", f"{project}/new")) == f"{project}/new"
     with pytest.warns(SetupWarning, match="run_dir is left out"):
-        assert run_dir("".join([header, *rest])) is None  # as release 0.1.0 wrote it
+        assert run_dir(header + text) is None
 
 
 @pytest.mark.parametrize(

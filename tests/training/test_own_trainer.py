@@ -29,7 +29,10 @@ from moe_lightning.balancers import SignBias
 from moe_lightning.cli import run
 from moe_lightning.config.optim import OptimConfig
 from moe_lightning.errors import SetupWarning
+from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.record import Change
 from tests import own
+from tests.conftest import TEXT
 from tests.processes import call
 from tests.readers import curve, weights
 
@@ -107,7 +110,7 @@ def test_ckpt_path_continues_bit_for_bit(train, settings):
     assert continued.batches == whole.batches[-len(continued.batches) :]
     assert_same_weights(continued, whole)
     later = [
-        [entry["step"] for entry in t.lightning_module.history if entry["step"] > 4]
+        [entry["step"] for entry in t.lightning_module.run_state.history if entry["step"] > 4]
         for t in (continued, whole)
     ]
     assert later[0] == later[1] and later[0][-1] == 8
@@ -135,11 +138,23 @@ def test_a_drawn_seed_is_kept_and_a_new_rate_applied_but_another_width_or_seed_i
     assert curve(faster.log_dir, "optim/lr") == [(8, 0.5)]
     for changed, named in (
         ({"arch": replace(ARCH, d_model=32)}, "d_model was 16"),
+        ({"arch": replace(ARCH, rope_theta=5.0)}, "rope_theta was 10000"),
         ({"arch": ARCH, "seed": 5}, "seed"),
-        ({"arch": ARCH, "optim": OptimConfig(name="muon")}, "trained with AdamW"),
+        ({"arch": ARCH, "optim": OptimConfig(name="muon")}, "optim.name was 'adamw'"),
     ):
         with pytest.raises(UserError, match=named):
             train(module=LanguageModelModule(**changed), ckpt_path=path)
+
+
+def test_a_trainer_is_held_to_the_record_as_fit_is(train):
+    path = train(max_steps=2).checkpoint_callback.best_model_path
+    Path("other.txt").write_text(TEXT[::-1])
+    with pytest.raises(UserError, match=r"the text in data\.source"):
+        train(data={"source": "other.txt"}, ckpt_path=path)
+    with pytest.raises(UserError, match=r"batch_size.* was 4 and is now 2"):
+        train(data={"batch_size": 2}, ckpt_path=path)
+    longer = train(max_steps=3, ckpt_path=path).checkpoint_callback.best_model_path
+    assert Checkpoint(longer).record.training.changes == (Change(2, "trainer.max_steps", 2, 3, True),)
 
 
 def test_the_seed_is_the_argument_or_seed_everythings_or_drawn_from_torchs():
@@ -185,7 +200,9 @@ def test_a_trainers_checkpoint_serves_every_verb(train, capsys):
     assert_same_weights(model, module.model)
     assert_same_weights(LanguageModelModule.load_from_checkpoint(path), module)
     run(["validate", path, "--json"])
-    assert json.loads(capsys.readouterr().out)["val_loss"] == pytest.approx(module.validation["val_loss"])
+    assert json.loads(capsys.readouterr().out)["val_loss"] == pytest.approx(
+        module.run_state.validation["val_loss"]
+    )
     run(["generate", path, "--prompt=fox", "--max_new_tokens=2"])
     assert capsys.readouterr().out.startswith("fox")
     run(["analyze", path, "--knockout_tokens=0", "--output=page.html"])
@@ -204,8 +221,12 @@ def test_a_runs_checkpoint_loads_as_a_module_and_continues_under_a_trainer(fit_s
     folder = fit_small("run", *flags, "--seed_everything=5", "--model.balancers.load.weight=0.2")
     path = folder / "checkpoints/step-00000004.ckpt"
     module = LanguageModelModule.load_from_checkpoint(path)
-    assert (module.seed, module.optim.name, module.balancers["load"].weight) == (5, "muon", 0.2)
-    train(module=module, ckpt_path=path)
+    assert (module.seed, module.run_state.config.optim.name, module.balancers["load"].weight) == (
+        5,
+        "muon",
+        0.2,
+    )
+    train(module=module, data={"val_tokens": 300}, ckpt_path=path)
     torch.testing.assert_close(module.model.state_dict(), weights(folder), rtol=0, atol=0)
 
 
@@ -243,12 +264,12 @@ def test_loaders_of_ones_own_train_and_validate_without_bits_per_byte():
     module, data = LanguageModelModule(replace(ARCH, vocab_size=20)), own.Counting()
     trainer = Trainer(**QUIET, max_epochs=2, callbacks=[moe_lightning.Probe()])
     trainer.fit(module, data.train_dataloader(), data.val_dataloader())
-    assert [entry["step"] for entry in module.history] == [
+    assert [entry["step"] for entry in module.run_state.history] == [
         6,
         12,
     ] and "churn/layer_0" in trainer.callback_metrics
     (result,) = trainer.validate(module, data.val_dataloader(), verbose=False)
-    assert result["val/loss"] == pytest.approx(module.history[-1]["val_loss"])
+    assert result["val/loss"] == pytest.approx(module.run_state.history[-1]["val_loss"])
     assert "val/bits_per_byte" not in result
     with pytest.raises(UserError, match="input_ids and targets"):
         trainer.validate(module, torch.utils.data.DataLoader(range(4)))

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from moe_lightning import Balancer, LanguageModelModule, Router, UserError, load, save
-from moe_lightning.commands.settings import read_settings
 from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.training.fitting.setup import RunSetup
 from tests.processes import Job
 from tests.readers import curve, summary, weights
 
@@ -88,8 +88,8 @@ def test_the_mean_ends_within_a_tenth_of_a_target_that_it_starts_far_from(fit_sm
 
 def test_an_added_balancer_can_be_changed_renamed_or_left_out():
     def balancers(*flags):
-        settings = read_settings(["--config=quickstart", ROUTINGS["relu"][0], *flags])
-        built = LanguageModelModule(settings.arch, settings.values["model"]["balancers"]).balancers
+        settings = RunSetup.from_argv(["--config=quickstart", ROUTINGS["relu"][0], *flags])
+        built = LanguageModelModule(settings.config.arch, settings.config.model.balancers).balancers
         return {name: type(each).__name__ for name, each in built.items()}, built
 
     names, built = balancers("--model.balancers.l1.factor=1.5")
@@ -111,7 +111,7 @@ def test_an_added_balancer_can_be_changed_renamed_or_left_out():
 def test_routers_embeddings_and_the_head_take_their_own_rates(small_flags, name):
     rates = {"router": 0.1, "embedding": 0.2, "head": 0.3}
     flags = [f"--model.optim.{part}_lr={rate}" for part, rate in rates.items()]
-    settings = read_settings(
+    settings = RunSetup.from_argv(
         [*small_flags, *flags, f"--model.optim.name={name}", "--model.arch.head_bias=true"]
     )
     module = settings.build_module(settings.arch_for(20))

@@ -47,7 +47,7 @@ def test_the_gradient_and_the_logged_loss_are_those_of_the_steps_scored_tokens(a
     expected = torch.autograd.grad(loss + model.head.weight.square().sum(), list(model.parameters()))
     fit(module, inputs, targets, 4 // accumulation, accumulation)
     torch.testing.assert_close(module.gradients, list(expected))
-    assert module.report.scalars["train/loss"] == pytest.approx(loss.item())
+    assert module.step_state.report.scalars["train/loss"] == pytest.approx(loss.item())
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

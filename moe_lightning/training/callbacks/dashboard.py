@@ -2,38 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from moe_lightning.errors import require
-from moe_lightning.training.lightning.strategies import Sharded
+from moe_lightning.config.callbacks import MonitorConfig
+from moe_lightning.training.callbacks.sampling import PROMPT_TOKENS, sample_text
+from moe_lightning.training.lightning.strategies import runs_the_model
 from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.monitor import logs
 from moe_lightning.training.monitor.pictures import usage_heat_map
-from moe_lightning.training.sampling import PROMPT_TOKENS, sample_text
-
-
-@dataclass(frozen=True)
-class MonitorConfig:
-    """What is looked at during each validation, besides the loss.
-
-    Args:
-        sample_tokens: The length of the text sample. 0: none.
-        pictures: Draw the heat map of expert usage, and the probe's pictures.
-        probe_tokens: Validation tokens whose routes are followed through training. 0: no probe.
-        diagnose: Warn when routing is sick.
-    """
-
-    sample_tokens: int = 112
-    pictures: bool = True
-    probe_tokens: int = 4096
-    diagnose: bool = True
-
-    def __post_init__(self) -> None:
-        require(self.sample_tokens >= 0, "monitor.sample_tokens must be 0 or more")
-        require(self.probe_tokens >= 0, "monitor.probe_tokens must be 0 or more")
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -86,50 +64,55 @@ def layout(routed: bool) -> dict[str, dict[str, list[Any]]]:
 
 
 class Dashboard(Callback):
-    """The first two arguments are `monitor.*` settings. `config` goes to the HParams tab."""
+    """The arguments are `monitor.*` settings."""
 
     def __init__(
         self,
         sample_tokens: int = MonitorConfig.sample_tokens,
         pictures: bool = MonitorConfig.pictures,
-        config: dict[str, Any] | None = None,
     ) -> None:
         self.monitor = MonitorConfig(sample_tokens, pictures)
-        self.config = config
         self.sample: str | None = None
         self._prompt: list[int] = []
 
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        self._last = trainer.global_step, module.clock.tokens, module.clock.seconds
+        self._mark(trainer.global_step, module)
+        record = module.run_state.planned  # a user's own Trainer logs its hyper-parameters itself
         for writer in logs.writers(trainer):
-            if self.config is not None and trainer.enable_autolog_hparams:
-                writer.file_writer.add_summary(hparams_summary(self.config), trainer.global_step)
+            if record is not None and trainer.enable_autolog_hparams:
+                writer.file_writer.add_summary(hparams_summary(record.config.to_dict()), trainer.global_step)
             writer.add_custom_scalars(layout(routed=module.arch.moe is not None))
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        step, tokens, seconds = self._last
-        if module.report is None or module.report.step <= step:
+        report = module.step_state.report
+        if report is None or report.step <= self._marked_step:
             return
-        self._last = module.report.step, module.clock.tokens, module.clock.seconds
-        speed = (module.clock.tokens - tokens) / (self._last[2] - seconds)
+        clock = module.run_state.clock
+        speed = (clock.tokens - self._marked_tokens) / (clock.seconds - self._marked_seconds)
+        self._mark(report.step, module)
         logs.log_scalars(trainer, {"perf/tokens_per_second": speed}, trainer.global_step)
+
+    def _mark(self, step: int, module: LanguageModelModule) -> None:
+        """The next speed is measured from here."""
+        self._marked_step = step
+        self._marked_tokens = module.run_state.clock.tokens
+        self._marked_seconds = module.run_state.clock.seconds
 
     def on_validation_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
         if not self._prompt and isinstance(batch, Mapping) and "input_ids" in batch:
             self._prompt = batch["input_ids"][0, :PROMPT_TOKENS].tolist()
 
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        if trainer.sanity_checking or not math.isfinite(module.validation.get("val_loss", 0)):
+        validation = module.run_state.validation
+        if trainer.sanity_checking or not math.isfinite(validation.get("val_loss", 0)):
             return
-        step, takes_part = (
-            trainer.global_step,
-            trainer.is_global_zero or isinstance(trainer.strategy, Sharded),
-        )
-        if self.monitor.sample_tokens and module.tokenizer is not None and self._prompt and takes_part:
-            self.sample = sample_text(module, module.tokenizer, self._prompt, self.monitor.sample_tokens)
+        step = trainer.global_step
+        has_prompt = module.tokenizer is not None and self._prompt
+        if self.monitor.sample_tokens and has_prompt and runs_the_model(trainer):
+            self.sample = sample_text(module, self._prompt, self.monitor.sample_tokens)
         for writer in logs.writers(trainer):
             if self.sample is not None:
                 writer.add_text("sample", logs.verbatim(self.sample), step)
-            if self.monitor.pictures and "expert_usage" in module.validation:
-                picture = usage_heat_map(module.validation["expert_usage"], module.arch.moe_layers)
+            if self.monitor.pictures and "expert_usage" in validation:
+                picture = usage_heat_map(validation["expert_usage"], module.arch.moe_layers)
                 writer.add_image("expert_usage/heat_map", picture, step, dataformats="HWC")

@@ -1,6 +1,7 @@
-"""Warns, once for each kind of trouble, when routing stays sick."""
+"""Warns, once for each kind of trouble, when routing stays unhealthy."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from moe_lightning.parallel.collectives import sum_over_processes
 from moe_lightning.shards import is_sharded, local
 from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.monitor import logs
+from moe_lightning.training.monitor.step_report import StepReport
 
 PATIENCE = 20  # steps
 
 
 def balance_patience(steps: float) -> int:
-    """A longer run warms up for longer, and its routers are young for longer."""
+    """The steps for which uneven routing is let pass. A longer run takes longer to warm up."""
     return int(min(max(50, steps / 10), 1000))
 
 
@@ -30,13 +32,35 @@ def router_gradient_norms(model: CausalLM) -> Tensor:
     squares = torch.zeros(len(model.moe_layers()), dtype=torch.float32, device=device)
     for index, layer in enumerate(model.moe_layers()):
         trained = [weight for weight in layer.router.parameters() if weight.requires_grad]
-        gradients = [local(weight.grad).float() for weight in trained if weight.grad is not None]
-        squares[index] = sum(gradient.square().sum() for gradient in gradients) if trained else torch.nan
-    return (sum_over_processes(squares) if is_sharded(model.token_embedding.weight) else squares).sqrt().cpu()
+        if not trained:
+            squares[index] = torch.nan
+        for weight in trained:
+            if weight.grad is not None:
+                squares[index] += local(weight.grad).float().square().sum()
+    if is_sharded(model.token_embedding.weight):
+        squares = sum_over_processes(squares)
+    return squares.sqrt().cpu()
+
+
+def observe(report: StepReport, router_gradient_norms: Tensor, balancers: Iterable[str]) -> Observation:
+    usage = report.usage
+    assert usage is not None
+    tags = {name: f"aux/{name}_weighted" for name in balancers}
+    weighted_terms = {name: report.scalars[tag] for name, tag in tags.items() if tag in report.scalars}
+    return Observation(
+        usage["counts"],
+        usage["largest_logit"],
+        usage["dropped_tokens"],
+        router_gradient_norms,
+        report.scalars["train/loss"],
+        weighted_terms,
+        usage["experts_per_token"],
+        usage["zeroed_weights"],
+    )
 
 
 class Diagnosis(Callback):
-    """Looks at the logged steps alone, whose statistics are paid for already."""
+    """Looks only at the logged steps, whose statistics have been computed anyway."""
 
     def __init__(self) -> None:
         self.findings: dict[str, dict[str, Any]] = {}  # by rule: the step and the message
@@ -59,22 +83,19 @@ class Diagnosis(Callback):
             self._report(trainer, "no_router_gradient", CONSTANT_WEIGHT, warn=not said_at_setup)
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LanguageModelModule, optimizer: Any) -> None:
-        if module.arch.moe and module.is_logged_step:
+        if module.arch.moe and module.step_state.is_logged(trainer):
             self._norms = router_gradient_norms(module.model)
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        norms, self._norms = self._norms, None
-        if norms is None or module.report is None or module.report.usage is None:
+        norms = self._norms
+        self._norms = None
+        report = module.step_state.report
+        if norms is None or report is None or report.usage is None:
             return
-        step, scalars, usage = module.report.step, module.report.scalars, module.report.usage
-        terms = {
-            name: scalars[tag] for name in module.balancers if (tag := f"aux/{name}_weighted") in scalars
-        }
-        seen = usage["counts"], usage["largest_logit"], usage["dropped_tokens"]
-        # Logging every step would tell the rules little more than a few steps in each span do.
+        step = report.step
+        # Looking at every step would tell the rules little more than a few steps in each span do.
         if step - max(self._recent, default=-PATIENCE) >= PATIENCE // 4:
-            slots = usage["experts_per_token"], usage["zeroed_weights"]
-            self._recent[step] = Observation(*seen, norms, scalars["train/loss"], terms, *slots)
+            self._recent[step] = observe(report, norms, module.balancers)
             self._examine(trainer, module, step)
         if norms.isfinite().any():
             by_layer = logs.by_layer("router_grad_norm", module.arch.moe_layers, norms.tolist())
@@ -82,14 +103,13 @@ class Diagnosis(Callback):
         logs.log_glance(trainer, {"diagnoses": len(self.findings)}, step)
 
     def _examine(self, trainer: Trainer, module: LanguageModelModule, step: int) -> None:
-        longest = balance_patience(module.schedule.steps)
+        longest = balance_patience(module.step_state.schedule.steps)
         for rule in RULES:
             span = self._span(step - (longest if rule in BALANCE_RULES else PATIENCE))
-            if (
-                span
-                and rule.__name__ not in self.findings
-                and (message := rule([*span.values()], module.arch))
-            ):
+            if not span or rule.__name__ in self.findings:
+                continue
+            message = rule(list(span.values()), module.arch)
+            if message:
                 self._report(trainer, rule.__name__, message)
         self._recent = self._span(step - longest) or self._recent
 

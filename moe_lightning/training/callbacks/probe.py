@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -17,11 +17,11 @@ from moe_lightning.analysis.similarity import expert_similarity
 from moe_lightning.analysis.spelling import Speller
 from moe_lightning.analysis.statistics import agreement, co_activation, typical_tokens, usage
 from moe_lightning.analysis.windows import Windows, padded
+from moe_lightning.config.callbacks import MonitorConfig
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.training.callbacks.dashboard import MonitorConfig
 from moe_lightning.training.hooks import check_batch
-from moe_lightning.training.lightning.strategies import Sharded
+from moe_lightning.training.lightning.strategies import reshard, runs_the_model
 from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.monitor import logs, pictures
 
@@ -36,9 +36,11 @@ def probe_windows(trainer: Trainer, tokens: int) -> Windows:
     data = trainer.datamodule
     if isinstance(data, CorpusDataModule):
         return Windows(Windows.spread_over(data.validation_windows(), tokens).input_ids)
-    loaders, rows = trainer.val_dataloaders, []
-    is_several = isinstance(loaders, list | tuple) and not isinstance(loaders[0], Mapping)
-    for batch in loaders[0] if is_several else loaders:  # type: ignore[index, union-attr]
+    loader: Any = trainer.val_dataloaders
+    if isinstance(loader, list | tuple) and not isinstance(loader[0], Mapping):  # several loaders
+        loader = loader[0]
+    rows = []
+    for batch in loader:
         check_batch(batch)
         real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
         for row, kept in zip(batch["input_ids"], real, strict=True):
@@ -70,11 +72,12 @@ class Probe(Callback):
         self._store = self.store if trainer.is_global_zero and not trainer.fast_dev_run else None
         if self._store is not None:
             self._store.drop_after(trainer.global_step or -1)
-        takes_part = trainer.is_global_zero or isinstance(trainer.strategy, Sharded)
-        if not (self.monitor.probe_tokens and module.arch.moe and trainer.val_dataloaders and takes_part):
+        if module.arch.moe is None or not self.monitor.probe_tokens:
+            return
+        if not trainer.val_dataloaders or not runs_the_model(trainer):
             return
         self.windows = probe_windows(trainer, self.monitor.probe_tokens)
-        self.speller = module.tokenizer and Speller(module.tokenizer)
+        self.speller = Speller(module.tokenizer) if module.tokenizer else None
         if trainer.global_step == 0:
             self._probe(trainer, module)
         elif self._store is not None:
@@ -85,9 +88,11 @@ class Probe(Callback):
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
         if self.windows is None or trainer.sanity_checking or trainer.state.fn != "fit":
             return
-        if not math.isfinite(module.validation.get("val_loss", 0)):
+        if not math.isfinite(module.run_state.validation.get("val_loss", 0)):
             return
-        previous, step, layers = self._previous, trainer.global_step, module.arch.moe_layers
+        previous = self._previous
+        step = trainer.global_step
+        layers = module.arch.moe_layers
         recording = self._probe(trainer, module)
         pairs = zip(module.model.moe_layers(), recording.inputs, strict=True)
         similarity = torch.stack([expert_similarity(layer.experts, inputs) for layer, inputs in pairs])
@@ -108,10 +113,10 @@ class Probe(Callback):
         module.model.eval()
         with (
             torch.random.fork_rng([module.device] if module.device.type == "cuda" else []),
-            torch.compiler.set_stance("force_eager") if module.compiles else nullcontext(),
+            torch.compiler.set_stance("force_eager") if module.run_state.config.compile else nullcontext(),
         ):
             recording = record(OwnModel(module.model), self.windows)
-        module.reshard()
+        reshard(trainer, module.model)
         for part, mode in modes.items():
             part.training = mode
         routes = ProbeRoutes(trainer.global_step, self.windows.input_ids, recording.experts)
@@ -138,7 +143,8 @@ class Probe(Callback):
     def _draw(
         self, writer: "SummaryWriter", arch: Architecture, routes: Tensor, similarity: Tensor, step: int
     ) -> None:
-        layers, moe = arch.moe_layers, arch.moe
+        layers = arch.moe_layers
+        moe = arch.moe
         assert moe is not None
         history = torch.stack(list(self._usage.values()), dim=-1)
         drawn = {

@@ -23,7 +23,8 @@ class StepProgress(Callback):
             TimeRemainingColumn(elapsed_when_finished=True),
             refresh_per_second=2,
         )
-        self.step, self.steps = trainer.global_step, trainer.estimated_stepping_batches
+        self.step = trainer.global_step
+        self.steps = trainer.estimated_stepping_batches
         self.task = self.bar.add_task("", total=self.steps, completed=trainer.global_step)
         if self.bar.console.is_terminal:
             self.bar.start()
@@ -33,36 +34,39 @@ class StepProgress(Callback):
     ) -> None:
         if trainer.global_step == self.step:
             return
-        step, last = trainer.global_step, self.steps
+        step = trainer.global_step
+        last = self.steps
         self.step = step
         if self.bar.live.is_started:
             self._show(trainer, module)
-        elif module.report is not None and module.report.step != step:
+        elif module.step_state.report is not None and module.step_state.report.step != step:
             return
         elif step in (1, last) or step - self.printed >= last / PLAIN_LINES:
             self.printed = 0 if step == 1 else step
             self._print(trainer, self._status(module))
 
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        if trainer.sanity_checking or trainer.state.fn != "fit" or not module.validation:
+        if trainer.sanity_checking or trainer.state.fn != "fit" or not module.run_state.validation:
             return
         if self.bar.live.is_started:
             self._show(trainer, module)
         else:
-            self._print(trainer, f"val  {module.validation['val_loss']:.3f}")
+            self._print(trainer, f"val  {module.run_state.validation['val_loss']:.3f}")
 
     def _print(self, trainer: Trainer, status: str) -> None:
         last = self.steps
         print(f"step {trainer.global_step:>{len(str(last))}}/{last}  {status}", flush=True)
 
     def _status(self, module: LanguageModelModule) -> str:
-        speed = module.clock.tokens / module.clock.seconds
-        loss = f"loss {module.report.scalars['train/loss']:.3f}  " if module.report else ""
-        return f"{loss}{speed:,.0f} tokens/s"
+        clock = module.run_state.clock
+        report = module.step_state.report
+        loss = f"loss {report.scalars['train/loss']:.3f}  " if report else ""
+        return f"{loss}{clock.tokens / clock.seconds:,.0f} tokens/s"
 
     def _show(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        validation = f"  val {module.validation['val_loss']:.3f}" if module.validation else ""
-        status = self._status(module) + validation
+        status = self._status(module)
+        if module.run_state.validation:
+            status += f"  val {module.run_state.validation['val_loss']:.3f}"
         self.bar.update(self.task, completed=trainer.global_step, description=status)
 
     def on_train_end(self, *_: Any) -> None:

@@ -16,6 +16,11 @@ def batches_done(checkpoint: dict[str, Any]) -> int:
     return checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["processed"]
 
 
+def has_loader_state(checkpoint: dict[str, Any]) -> bool:
+    """Whether Lightning has stored the `state_dict` of a training loader."""
+    return bool(checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict"))
+
+
 def start_at(trainer: Trainer, step: int, batches: int, epoch: int, batch_in_epoch: int) -> None:
     """Make a continued run a fresh one whose counters start here.
 

@@ -17,12 +17,11 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Par
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.transformer import CausalLM
-from moe_lightning.runs.checkpoint import in_run_layout
+from moe_lightning.runs.checkpoint.format import in_run_layout
+from moe_lightning.runs.checkpoint.write import write_checkpoint
 from moe_lightning.shards import is_sharded
-from moe_lightning.training import checkpoint_files
 from moe_lightning.training.lightning import compat
 
-SHARDED = ("fsdp2", "expert_parallel")
 NAME_THE_NETWORK = "On every machine, set GLOO_SOCKET_IFNAME to the interface that joins them, such as eth0"
 
 
@@ -79,10 +78,21 @@ class Sharded(ModelParallelStrategy):
         return optimizer.state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        checkpoint_files.save(Path(filepath), in_run_layout(checkpoint), self.global_rank)
+        write_checkpoint(Path(filepath), in_run_layout(checkpoint), self.global_rank)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         return self.checkpoint_io.load_checkpoint(checkpoint_path, weights_only=weights_only)
+
+
+def reshard(trainer: Trainer, model: CausalLM) -> None:
+    """FSDP keeps the embeddings and the head whole after a forward pass, for a backward pass to come."""
+    if isinstance(trainer.strategy, Sharded):
+        model.reshard()  # type: ignore[operator]
+
+
+def runs_the_model(trainer: Trainer) -> bool:
+    """Whether this process takes part in a forward pass for the logs. A sharded model needs them all."""
+    return trainer.is_global_zero or isinstance(trainer.strategy, Sharded)
 
 
 def check_host_name(strategy: DataParallel | Sharded) -> None:
@@ -97,9 +107,8 @@ def check_host_name(strategy: DataParallel | Sharded) -> None:
 
     if strategy.num_nodes == 1 or os.environ.get("GLOO_SOCKET_IFNAME") or not strategy.cluster_environment:
         return
-    if is_loopback(host := socket.gethostname()) and not is_loopback(
-        strategy.cluster_environment.main_address
-    ):
+    host = socket.gethostname()
+    if is_loopback(host) and not is_loopback(strategy.cluster_environment.main_address):
         raise UserError(
             f"other machines cannot reach {host}, since that name resolves to loopback or to nothing here. "
             + NAME_THE_NETWORK
@@ -112,14 +121,21 @@ def join_on_loopback(strategy: DataParallel | Sharded) -> None:
     if dist.is_initialized() or strategy.num_nodes > 1 or not isinstance(environment, LightningEnvironment):
         return
     strategy.set_world_ranks()
-    rank, world, port = strategy.global_rank, strategy.world_size, environment.main_port
+    rank = strategy.global_rank
+    world = strategy.world_size
+    port = environment.main_port
     listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
     store = dist.TCPStore("127.0.0.1", port, world, is_master=rank == 0, master_listen_fd=listener)
     backend = "nccl" if strategy.root_device.type == "cuda" else "gloo"
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group(backend, store=store, rank=rank, world_size=world)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave_process_group)
+
+
+def _leave_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def is_launched_externally(strategy: Strategy) -> bool:

@@ -32,7 +32,8 @@ def refuse_callbacks(trainer: Trainer, refusals: Refusals) -> None:
 
 
 def check_support(trainer: Trainer) -> None:
-    device, fault = trainer.strategy.root_device, gpu_fault()  # on the CPU too: it hides a broken GPU
+    device = trainer.strategy.root_device
+    fault = gpu_fault()  # asked on the CPU too, since that hides a broken GPU from torch
     if fault and device.type == "cuda":
         raise UserError(fault)
     check_precision(str(trainer.precision), device, not isinstance(trainer.strategy, Sharded))

@@ -23,11 +23,11 @@ class Evaluation:
 
     def add(self, batch: dict[str, Tensor]) -> None:
         # Our own padding is at the right, where causality already hides it: only the statistics need a mask.
-        targets, attention_mask = batch["targets"], batch.get("attention_mask")
+        targets = batch["targets"]
         counted = batch.get("stats_mask", targets >= 0)
         out = self.model(
             batch["input_ids"],
-            attention_mask,
+            batch.get("attention_mask"),
             stats_mask=counted,
             document_ids=batch.get("document_ids"),
             targets=targets,

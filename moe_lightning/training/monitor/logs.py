@@ -13,6 +13,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
+from moe_lightning.training.monitor.step_report import StepReport
+
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
@@ -42,7 +44,7 @@ class RunLogger(TensorBoardLogger):
 
 
 def writers(trainer: Trainer) -> list["SummaryWriter"]:
-    """None but in the first process."""
+    """The TensorBoard writers. Only the first process has any."""
     loggers = trainer.loggers if trainer.is_global_zero else []
     return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]
 
@@ -65,14 +67,30 @@ def by_layer(name: str, layers: Sequence[int], values: Sequence[float]) -> dict[
     return {f"{name}/layer_{layer}": value for layer, value in zip(layers, values, strict=True)}
 
 
+def log_step(trainer: Trainer, report: StepReport, layers: Sequence[int]) -> None:
+    loss = report.scalars["train/loss"]
+    log_scalars(trainer, report.scalars, report.step)
+    log_glance(trainer, {"train_loss": loss}, report.step)
+    trainer.progress_bar_metrics["train/loss"] = loss
+    if report.usage is not None:
+        log_routing(trainer, report.usage, layers, report.step)
+
+
+def log_validation(trainer: Trainer, result: Mapping[str, Any]) -> None:
+    log_scalars(trainer, validation_scalars(result), trainer.global_step)
+    log_glance(trainer, {"val_loss": result["val_loss"]}, trainer.global_step)
+    trainer.progress_bar_metrics["val/loss"] = result["val_loss"]
+
+
 def log_routing(trainer: Trainer, usage: Mapping[str, Tensor], layers: Sequence[int], step: int) -> None:
     """`usage` is what `ExpertUsage` computes."""
     scalars: dict[str, float] = {}
     for name in LAYER_SCALARS:
         scalars |= by_layer(name, layers, usage[name].tolist())
     log_scalars(trainer, scalars, step)
-    worst, dead = usage["max_violation"].max(), usage["dead_experts"].sum()
-    log_glance(trainer, {"max_violation": float(worst), "dead_experts": int(dead)}, step)
+    worst = float(usage["max_violation"].max())
+    dead = int(usage["dead_experts"].sum())
+    log_glance(trainer, {"max_violation": worst, "dead_experts": dead}, step)
     for writer in writers(trainer):
         for layer, counts in zip(layers, usage["counts"], strict=True):
             write_usage_histogram(writer, f"expert_usage/layer_{layer}", counts, step)
@@ -103,13 +121,14 @@ def validation_scalars(result: Mapping[str, Any]) -> dict[str, float]:
     """From the names of summary.json to tags."""
     names = {f"val/{name}": f"val_{name}" for name in ("loss", "perplexity", "bits_per_byte")}
     names |= {f"val/{name}": name for name in ("max_violation", "dead_experts", "experts_per_token")}
-    by_source = {f"val_by_source/{name}": loss for name, loss in result.get("val_loss_by_source", {}).items()}
-    return {
-        tag: float(result[name]) for tag, name in names.items() if result.get(name) is not None
-    } | by_source
+    scalars = {tag: float(result[name]) for tag, name in names.items() if result.get(name) is not None}
+    for source, loss in result.get("val_loss_by_source", {}).items():
+        scalars[f"val_by_source/{source}"] = loss
+    return scalars
 
 
 def verbatim(text: str) -> str:
     """Markdown that shows `text` as it is: a fenced block whose fence is longer than any inside it."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest + 1)
     return f"{fence}\n{text}\n{fence}"

@@ -21,7 +21,7 @@ class StepReport(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
-    """It stays on the device until its step has ended."""
+    """What one micro-batch adds to the report. It stays on the device until its step has ended."""
 
     values: dict[str, Tensor]
     usage: Tensor
@@ -36,12 +36,12 @@ class MicroBatch(NamedTuple):
 def report_step(step: int, seen: Sequence[MicroBatch], arch: Architecture, processes: int) -> StepReport:
     """All processes must call it."""
     tags = list(seen[0].values)
-    sums, usage = Sums(len(tags)), usage_metric(arch)
+    sums = Sums(len(tags))
+    usage = usage_metric(arch)
     for micro_batch in seen:
         sums.update(torch.stack(list(micro_batch.values.values())).cpu().double() * micro_batch.scored)
         usage.update(micro_batch.usage)
     sum_metrics_over_processes(sums, usage)
     means = sums.compute() / (sum(micro_batch.scored for micro_batch in seen) * processes)
-    return StepReport(
-        step, dict(zip(tags, means.tolist(), strict=True)), usage.compute() if arch.moe else None
-    )
+    scalars = dict(zip(tags, means.tolist(), strict=True))
+    return StepReport(step, scalars, usage.compute() if arch.moe else None)

@@ -38,9 +38,12 @@ def own_rates(model: nn.Module, config: OptimConfig) -> dict[nn.Parameter, str]:
     return {p: name for p, name in names.items() if name in OWN_RATES and getattr(config, name) is not None}
 
 
-def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimizer:
+def build_optimizer(
+    model: nn.Module, config: OptimConfig, backend: str | None = None
+) -> torch.optim.Optimizer:
     """One optimiser for all parameters. Each group keeps its peak rate as `peak_lr`."""
-    backend = getattr(model, "backend", "auto")
+    if backend is None:
+        backend = str(getattr(model, "backend", "auto"))
     return optimizer_for(parameter_rules(model, config), config, backend, own_rates(model, config))
 
 
@@ -56,15 +59,21 @@ def optimizer_for(
         "muon": {"lr": config.muon_lr, "weight_decay": config.muon_weight_decay, "muon": True},
     }
     groups: list[dict[str, Any]] = []
+    rates = rates or {}
     for rule, values in settings.items():
         # torch updates a group in one call, which cannot span the two meshes of expert parallelism.
         alike: dict[tuple[str | None, object], list[nn.Parameter]] = {}
-        for parameter in (parameter for parameter in rules if rules[parameter] == rule):
-            key = (rates or {}).get(parameter), getattr(parameter, "device_mesh", None)
-            alike.setdefault(key, []).append(parameter)
-        for (rate, _), held in alike.items():
-            group = values | ({"lr": getattr(config, rate), "setting": rate} if rate else {})
-            groups.append({"params": held, **group, "peak_lr": group["lr"]})
+        for parameter in rules:
+            if rules[parameter] == rule:
+                key = rates.get(parameter), getattr(parameter, "device_mesh", None)
+                alike.setdefault(key, []).append(parameter)
+        for (own_rate, _), parameters in alike.items():
+            group: dict[str, Any] = {"params": parameters, **values}
+            if own_rate is not None:
+                group["lr"] = getattr(config, own_rate)
+                group["setting"] = own_rate
+            group["peak_lr"] = group["lr"]
+            groups.append(group)
     if config.name == "muon":
         muon = MuonWithAdamW(groups, betas=config.betas, eps=config.eps, momentum=config.muon_momentum)
         muon.backend = backend

@@ -1,11 +1,10 @@
 """`model.train_only`: which weights are trained."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from moe_lightning.balancers.base import Balancer
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.errors import UserError, warn
 from moe_lightning.model.transformer import CausalLM
 
 
@@ -42,9 +41,8 @@ def frozen_biases(
     frozen = {index for index, name in enumerate(names) if not matches(name, patterns)}
     movers = [name for name, each in balancers.items() if type(each).next_bias is not Balancer.next_bias]
     if frozen and movers:
-        message = (
+        warn(
             f"model.train_only leaves the selection bias of {len(frozen)} layer(s) as it is, so the balancer "
             f"{movers[0]!r} does not move it. To let it, add '*.selection_bias'"
         )
-        warnings.warn(message, SetupWarning, stacklevel=1)
     return frozen

@@ -17,8 +17,10 @@ def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:
     if not is_sharded(gradients[0]):
         return squares.sum().sqrt()
     mine = [square for square, gradient in zip(squares, gradients, strict=True) if is_first_copy(gradient)]
-    return sum_over_processes(torch.stack(mine).sum() if mine else squares.new_zeros(())).sqrt()
+    my_sum = torch.stack(mine).sum() if mine else squares.new_zeros(())
+    return sum_over_processes(my_sum).sqrt()
 
 
 def clip_to_norm(gradients: Sequence[Tensor], norm: Tensor, limit: float) -> None:
-    torch._foreach_mul_([local(gradient) for gradient in gradients], (limit / (norm + 1e-6)).clamp(max=1.0))
+    factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+    torch._foreach_mul_([local(gradient) for gradient in gradients], factor)

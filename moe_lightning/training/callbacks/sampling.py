@@ -4,21 +4,23 @@ from contextlib import nullcontext
 
 import torch
 
-from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.model.generation import generate
+from moe_lightning.training.lightning.strategies import reshard
 from moe_lightning.training.module import LanguageModelModule
 
 PROMPT_TOKENS = 12
 
 
-def sample_text(module: LanguageModelModule, tokenizer: Tokenizer, prompt: list[int], new_tokens: int) -> str:
+def sample_text(module: LanguageModelModule, prompt: list[int], new_tokens: int) -> str:
     """`prompt` and its continuation. A sharded model needs every process to call this.
 
     No end-of-text token stops it, so that all processes take the same number of steps.
     """
-    with torch.compiler.set_stance("force_eager") if module.compiles else nullcontext():
+    tokenizer = module.tokenizer
+    assert tokenizer is not None
+    with torch.compiler.set_stance("force_eager") if module.run_state.config.compile else nullcontext():
         (new,) = generate(
             module.model, [prompt], new_tokens, temperature=0.8, seed=0, vocab_size=tokenizer.vocab_size
         )
-    module.reshard()
+    reshard(module.trainer, module.model)
     return tokenizer.decode([token for token in prompt + new if token != tokenizer.eot_id])

@@ -1,0 +1,36 @@
+"""The run that `init_from` names, which brings the architecture, the tokenizer and the first weights."""
+
+from moe_lightning.config.arguments import Arguments
+from moe_lightning.data.settings import DataSettings
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
+from moe_lightning.data.vocabulary import names_tokenizer
+from moe_lightning.errors import UserError
+from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.folder import RunFolder
+
+
+def open_start(arguments: Arguments) -> Checkpoint | None:
+    """A continued run no longer needs the one that it started from, and stands in for it."""
+    given = arguments.combined()
+    if given.get("init_from") is None:
+        return None
+    run_dir = given.get("run_dir")
+    if run_dir is not None and RunFolder(str(run_dir)).has_checkpoint:
+        return Checkpoint(str(run_dir))
+    return Checkpoint(str(given.get("ckpt_path") or given["init_from"]))
+
+
+def tokenizer_of_start(
+    start: Checkpoint | None, arguments: Arguments, data: DataSettings
+) -> Tokenizer | None:
+    """Its weights mean nothing with other tokens, so a flag that asks for others is refused."""
+    if start is None or start.tokenizer is None:
+        return None
+    tokenizer = start.open_tokenizer()
+    flagged = [key for key in ("tokenizer", "bpe_vocab_size") if arguments.flagged(f"data.{key}")]
+    if flagged and not names_tokenizer(data, tokenizer):
+        raise UserError(
+            f"--data.{flagged[0]} cannot apply, since init_from brings the tokenizer that its weights "
+            "were trained with. Leave it out"
+        )
+    return tokenizer

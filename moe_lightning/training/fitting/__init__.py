@@ -1,0 +1,1 @@
+"""`fit`: from a config to a trained run in its folder."""

@@ -1,0 +1,90 @@
+"""From a config to a Trainer that counts in optimiser steps."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer, callbacks
+from lightning.pytorch.plugins import MixedPrecision
+
+from moe_lightning.config.run_config import RunConfig
+from moe_lightning.config.trainer import SHARDED_STRATEGIES, TrainerConfig
+from moe_lightning.devices.cards import resolve_device
+from moe_lightning.errors import require, warn
+from moe_lightning.model.architecture import Architecture
+from moe_lightning.training.callbacks.checkpoints import SafeCheckpoints
+from moe_lightning.training.callbacks.dashboard import Dashboard
+from moe_lightning.training.callbacks.diagnosis import Diagnosis
+from moe_lightning.training.callbacks.probe import Probe
+from moe_lightning.training.lightning.strategies import DataParallel, Sharded, expert_group_size
+from moe_lightning.training.lightning.support import Refusals, check_support, refuse_callbacks
+
+REFUSED_CALLBACKS: Refusals = {
+    callbacks.GradientAccumulationScheduler: "goes by epochs, and a run keeps one global batch. "
+    "Set trainer.accumulate_grad_batches",
+    callbacks.BackboneFinetuning: "goes by epochs, and this model has no backbone. Use --init_from",
+    callbacks.OnExceptionCheckpoint: "would choose what to continue from. checkpoint.* saves on a signal",
+    callbacks.BasePredictionWriter: "is idle, since fit does not predict. Use moe-lightning generate",
+    SafeCheckpoints: "is part of every run. Set checkpoint.*",
+    Dashboard: "is part of every run. Set monitor.*",
+    Probe: "is part of every run. Set monitor.probe_tokens",
+    Diagnosis: "is part of every run. Set monitor.diagnose",
+}
+
+
+def trainer_overrides(config: RunConfig, own_callbacks: list[Callback]) -> dict[str, Any]:
+    """What the Trainer gets in place of the settings' own values."""
+    trainer = config.trainer
+    has_bar = any(isinstance(each, callbacks.ProgressBar) for each in own_callbacks)
+    overrides: dict[str, Any] = {
+        "val_check_interval": trainer.validation_interval * trainer.accumulate_grad_batches,
+        # Where one of these two is on Lightning adds a callback, and where it is off it refuses the user's.
+        "enable_checkpointing": any(isinstance(each, callbacks.Checkpoint) for each in own_callbacks),
+        "enable_progress_bar": has_bar and trainer.enable_progress_bar is not False,
+        **_strategy(config),
+    }
+    if trainer.logger in (None, True):  # the run folder's logger is added once there is a folder
+        overrides["logger"] = False
+    if isinstance(trainer.accelerator, str):
+        overrides["accelerator"] = resolve_device(trainer.accelerator)
+    if trainer.precision_name == "16-mixed" and overrides.get("accelerator") == "cpu":
+        require(not trainer.plugins, "on a CPU, trainer.plugins cannot go with 16-mixed. Use bf16-mixed")
+        overrides["precision"] = None  # Lightning would switch to bfloat16
+        overrides["plugins"] = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    return overrides
+
+
+def _strategy(config: RunConfig) -> dict[str, Any]:
+    trainer = config.trainer
+    if trainer.strategy != "expert_parallel" and config.expert_parallel_size is not None:
+        warn("expert_parallel_size has no effect without trainer.strategy=expert_parallel")
+    if trainer.strategy in SHARDED_STRATEGIES:
+        return {"strategy": Sharded(trainer.strategy == "expert_parallel", config.expert_parallel_size)}
+    if trainer.strategy == "auto" and trainer.num_nodes == 1 and str(trainer.devices) in ("auto", "1"):
+        return {"devices": 1}  # Lightning would take all, and so multiply the batch in silence
+    if trainer.strategy in ("auto", "ddp"):
+        return {"strategy": DataParallel()}
+    return {}
+
+
+def check_built(trainer: Trainer, arch: Architecture) -> None:
+    refuse_callbacks(trainer, REFUSED_CALLBACKS)
+    check_support(trainer)
+    strategy = trainer.strategy
+    if isinstance(strategy, Sharded):  # this refuses a size that the experts cannot be shared out among
+        expert_group_size(strategy.name, arch, trainer.world_size, strategy.expert_parallel_size)
+
+
+def count_processes(trainer: TrainerConfig) -> int:
+    """The processes of a run, counted without building a Trainer: its devices need not be present."""
+    devices = trainer.devices
+    if isinstance(devices, list):
+        per_node = len(devices)
+    elif isinstance(devices, str) and "," in devices:
+        per_node = len(devices.strip(",").split(","))
+    elif devices == "auto" and trainer.strategy == "auto":
+        per_node = 1
+    elif devices in ("auto", -1, "-1"):
+        per_node = max(1, torch.cuda.device_count())
+    else:
+        per_node = int(devices)
+    return per_node * trainer.num_nodes
