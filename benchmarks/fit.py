@@ -35,9 +35,9 @@ class BareLoop(Callback):
         self.bare_seconds = 0.0
 
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        self.clock = module.clock
+        self.clock = module.run_state.clock
         self.model = copy.deepcopy(module.model)
-        self.optimizer = build_optimizer(self.model, module.optim)
+        self.optimizer = build_optimizer(self.model, module.run_state.config.optim)
         routers = [layer.router for layer in self.model.moe_layers()]
         self.balancing = Balancing(module.balancers, routers)
 

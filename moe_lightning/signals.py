@@ -30,7 +30,6 @@ POLL_SECONDS = 0.1
 # Lightning starts a run's other processes with the first one's command line. They inherit these variables.
 FIRST_PROCESS_VARIABLE = "MOE_LIGHTNING_FIRST_PROCESS"
 RUN_DIR_VARIABLE = "MOE_LIGHTNING_RUN_DIR"
-LAUNCHER = "MOE_LIGHTNING_LAUNCHER"
 
 _received: list[int] = []  # the stop signals so far, in order
 _deferrals: list[float] = []  # the time limit of each open `deferred` block, the innermost last
@@ -163,7 +162,7 @@ def inherited_run_dir() -> Path | None:
 
 def _first_process() -> int | None:
     """In a process that Lightning started, the id of the process that it was started from."""
-    pid = os.environ.get(FIRST_PROCESS_VARIABLE) or os.environ.get(LAUNCHER, "").partition(":")[0] or None
+    pid = os.environ.get(FIRST_PROCESS_VARIABLE)
     if pid is None or int(pid) == os.getpid():
         return None
     return int(pid)

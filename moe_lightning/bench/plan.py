@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from moe_lightning.bench.cases import CPU_SHAPES, GPU_SHAPES, Case
-from moe_lightning.devices.cards import is_before_ampere
+from moe_lightning.bench.cases import CPU_SHAPES, GPU_SHAPES, VOCABULARY, Case
+from moe_lightning.bench.machine import choose_device
+from moe_lightning.config.run_config import OwnClass, RunConfig
+from moe_lightning.devices.cards import check_precision, is_before_ampere
 from moe_lightning.devices.processors import bfloat16_unit
-from moe_lightning.errors import require
+from moe_lightning.errors import UserError, require
 
 SHAPES_BATCH_SIZE = 16  # for a shape that names none
 
@@ -19,9 +21,8 @@ class Request:
     parts: Sequence[str] | None
     shapes: Sequence[str] | None
     compile_transformers: bool | None
-    names_model: bool
+    names_model: bool  # by --config or a --model.arch flag
     names_batch_size: bool
-    names_precision: bool
 
     @property
     def wants_standard_shapes(self) -> bool:
@@ -33,20 +34,39 @@ class Contest(NamedTuple):
     case: Case
 
 
-def plan_contests(configured: Case, request: Request) -> list[Contest]:
-    """`configured` is the case that the settings describe."""
-    cases = _choose_cases(configured, request)
+def plan_contests(config: RunConfig, request: Request) -> list[Contest]:
+    cases = _choose_cases(config, request)
     if request.parts:
         return _contests(request.parts, cases)
-    if request.wants_standard_shapes and configured.device.type == "cpu":
+    if request.wants_standard_shapes and cases[0].device.type == "cpu":
         # Every part on every shape would take too long.
         return _contests(["step"], cases) + _contests(["layer", "decode", "scaling"], cases[:1])
     return _contests(["layer", "step", "decode"], cases)
 
 
-def _choose_cases(case: Case, request: Request) -> list[Case]:
+def _configured_case(config: RunConfig) -> Case:
+    """The model and the batch that `fit` would train with this config."""
+    if isinstance(config.data, OwnClass) or config.module_class or config.optimizer or config.lr_scheduler:
+        raise UserError("bench times our own module and optimiser. Leave out your classes")
+    case = Case(
+        arch=replace(config.arch, vocab_size=config.arch.vocab_size or VOCABULARY),
+        batch_size=config.data.batch_size,
+        device=choose_device(config.trainer.accelerator),
+        precision=config.trainer.precision_name,
+        optim=config.model.optim,
+        backend=config.model.backend,
+        compile=config.model.compile,
+        checkpointing=config.model.activation_checkpointing,
+    )
+    check_precision(case.precision, case.device)
+    return case
+
+
+def _choose_cases(config: RunConfig, request: Request) -> list[Case]:
+    case = _configured_case(config)
     device = case.device
-    if device.type == "cpu" and not request.names_precision and bfloat16_unit() is not None:
+    may_choose_precision = config.trainer.precision is None
+    if device.type == "cpu" and may_choose_precision and bfloat16_unit() is not None:
         case = replace(case, also_mixed=True)
     if request.compile_transformers is None:
         case = replace(case, compile_transformers=request.wants_standard_shapes)
@@ -61,7 +81,7 @@ def _choose_cases(case: Case, request: Request) -> list[Case]:
         return [case]
     if not request.names_batch_size:
         case = replace(case, batch_size=SHAPES_BATCH_SIZE)
-    if device.type == "cuda" and not request.names_precision:
+    if device.type == "cuda" and may_choose_precision:
         # transformers' grouped_mm is slow on float32 weights, which would flatter us.
         case = replace(case, precision="16-mixed" if is_before_ampere(device) else "bf16-true")
     standard_shapes = GPU_SHAPES if device.type == "cuda" else CPU_SHAPES

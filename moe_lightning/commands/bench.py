@@ -5,22 +5,20 @@ No data is read.
 """
 
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
-from moe_lightning.bench.cases import SHAPE_FORMS, VOCABULARY, Case
+from moe_lightning.bench.cases import SHAPE_FORMS
 from moe_lightning.bench.contest import WORKLOADS, run_contest
-from moe_lightning.bench.machine import choose_device, measure_setup
+from moe_lightning.bench.machine import measure_setup
 from moe_lightning.bench.plan import Request, plan_contests
 from moe_lightning.bench.report import format_contest, format_setup
-from moe_lightning.commands.config import lookup
 from moe_lightning.commands.output import print_json
-from moe_lightning.commands.parsing import Parser, add_json_flag
-from moe_lightning.commands.settings import Settings, read_settings
-from moe_lightning.devices.cards import check_precision
+from moe_lightning.commands.parsing import add_json_flag
+from moe_lightning.config.parser import Parser
 from moe_lightning.devices.out_of_memory import explained_out_of_memory
 from moe_lightning.errors import require
 from moe_lightning.kernels.allocator import keep_freed_memory
-from moe_lightning.training.lightning.trainer import precision_name
+from moe_lightning.training.fitting.setup import RunSetup
 
 
 def add_flags(parser: Parser) -> None:
@@ -52,41 +50,19 @@ def add_flags(parser: Parser) -> None:
     )
 
 
-def configured_case(settings: Settings) -> Case:
-    trainer = settings.values["trainer"]
-    model = settings.build_module(settings.arch)
-    for key in ("model", "data", "optimizer", "lr_scheduler"):
-        require(
-            not lookup(settings.values, f"{key}.class_path"),
-            "bench times our own module and optimiser. Leave out your classes",
-        )
-    case = Case(
-        replace(settings.arch, vocab_size=settings.arch.vocab_size or VOCABULARY),
-        settings.values["data"]["batch_size"],
-        choose_device(trainer["accelerator"]),
-        precision_name(trainer),
-        model.optim,
-        model.backend,
-        model.compiles,
-        model.activation_checkpointing,
-    )
-    check_precision(case.precision, case.device)
-    return case
-
-
 def main(argv: list[str]) -> None:
-    settings = read_settings(argv, "bench", __doc__, add_flags)
-    flags = settings.config
+    run_setup = RunSetup.from_argv(argv, "bench", __doc__, add_flags)
+    arguments = run_setup.arguments
+    flags = run_setup.flags
     require(flags.repeats >= 1, f"--repeats must be at least 1, not {flags.repeats}")
     request = Request(
         parts=flags.parts,
         shapes=flags.shapes,
         compile_transformers=flags.compile_transformers,
-        names_model=bool(settings.arguments.files or settings.arguments.flagged("model.arch")),
-        names_batch_size=bool(settings.arguments.flagged("data.batch_size")),
-        names_precision=settings.values["trainer"]["precision"] is not None,
+        names_model=bool(arguments.files or arguments.flagged("model.arch")),
+        names_batch_size=arguments.flagged("data.batch_size") is not None,
     )
-    contests = plan_contests(configured_case(settings), request)
+    contests = plan_contests(run_setup.config, request)
 
     keeps_freed_memory = False if flags.default_allocator else keep_freed_memory()
     setup = measure_setup(contests[0].case, keeps_freed_memory)

@@ -174,6 +174,7 @@ def test_arms_take_turns_and_one_far_behind_stops_early(monkeypatch):
         (["--shapes", "16,8,2,4"], "top_k"),
         (["--shapes", "16,8,4,2", "--config", "quickstart"], "--shapes"),
         (["--repeats=0"], "--repeats"),
+        (["--optimizer=torch.optim.SGD"], "Leave out your classes"),
         (["--parts", "everything"], "--parts"),
         (["--trainer.accelerator=tpu"], "accelerator"),
         (["--model.arch.moe=null", "--parts", "scaling"], "experts"),
