@@ -44,7 +44,6 @@ class AnalysisSettings:
 
 
 def analyze(
-    name: str,
     subject: Subject,
     settings: AnalysisSettings,
     data_flags: Mapping[str, Any],
@@ -78,7 +77,7 @@ def analyze(
     per_token = statistics.experts_per_token(learned.experts)  # [layers, tokens]
     assignments_per_layer = float(per_token.sum(-1).mean())
     return Analysis(
-        run=name,
+        run=subject.name,
         family=subject.family,
         steps=subject.steps,
         precision=subject.precision,

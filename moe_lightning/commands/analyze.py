@@ -6,11 +6,10 @@ from pathlib import Path
 from moe_lightning.analysis import page
 from moe_lightning.analysis.analyze import AnalysisSettings, analyze
 from moe_lightning.analysis.results import Analysis, LayerAnalysis
-from moe_lightning.commands.analyze_subjects import CONTEXT_LENGTH, open_subject
+from moe_lightning.analysis.subjects import CONTEXT_LENGTH, LoadSettings, open_subject
 from moe_lightning.commands.output import print_fields, print_json, printable
-from moe_lightning.commands.parsing import Parser, verb_parser
+from moe_lightning.commands.parsing import Parser, parse_with_data_flags, verb_parser
 from moe_lightning.commands.progress import with_progress
-from moe_lightning.commands.run_data import parse_with_data_flags
 
 PRINTED_TOKENS = 6  # of those that take the most experts, and of those that take the fewest
 
@@ -77,10 +76,17 @@ def main(argv: list[str]) -> None:
         knockout_budget=args.knockout_budget,
         seed=args.seed,
     )
-    subject = open_subject(args)
+    loading = LoadSettings(
+        allow=args.allow,
+        device=args.device,
+        precision=args.precision,
+        tokenizer=args.tokenizer,
+        context_length=args.context_length,
+    )
+    subject = open_subject(args.run, loading)
     output = Path(args.output).expanduser() if args.output else subject.default_output()
     page.check_destination(output)
-    analysis = analyze(args.run, subject, settings, data_flags, with_progress)
+    analysis = analyze(subject, settings, data_flags, with_progress)
     page.write(output, analysis)
     if args.json:
         print_json(json.loads(page.to_json(output, analysis)))

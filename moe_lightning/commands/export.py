@@ -3,7 +3,7 @@
 from moe_lightning.commands.output import print_fields
 from moe_lightning.commands.parsing import verb_parser
 from moe_lightning.convert.exporting import export_run
-from moe_lightning.convert.extra import import_transformers
+from moe_lightning.pretrained.extra import import_transformers
 
 
 def main(argv: list[str]) -> None:
@@ -12,12 +12,12 @@ def main(argv: list[str]) -> None:
     parser.add_argument("folder", metavar="DIR", help="The folder to write: new, or empty.")
     args = parser.parse_args(argv)
     import_transformers().logging.disable_progress_bar()
-    model, difference = export_run(args.run, args.folder)
+    exported = export_run(args.run, args.folder)
     print_fields(
         {
             "folder": args.folder,
-            "class": type(model).__name__,
-            "total_parameters": model.num_parameters(),
-            "largest_logit_difference": f"{difference:.1e}",
+            "class": type(exported.model).__name__,
+            "total_parameters": exported.model.num_parameters(),
+            "largest_logit_difference": f"{exported.logit_difference:.1e}",
         }
     )

@@ -9,6 +9,7 @@ def main(argv: list[str]) -> None:
     parser = verb_parser("upcycle", __doc__)
     parser.add_argument("run", metavar="RUN", help="A dense run, trained or imported, or its checkpoint.")
     parser.add_argument("new", metavar="NEW", help="The run folder to write: new, or empty.")
-    options = parser.add_function_arguments(upcycle, skip={"dense"}, as_group=False)
+    option_names = parser.add_function_arguments(upcycle, skip={"dense"}, as_group=False)
     args = parser.parse_args(argv)
-    print_new_run(args.new, *upcycle_run(args.run, args.new, **{name: args[name] for name in options}))
+    options = {name: args[name] for name in option_names}
+    print_new_run(args.new, upcycle_run(args.run, args.new, **options))

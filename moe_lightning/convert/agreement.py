@@ -1,5 +1,7 @@
 """Whether a converted model computes what its source does."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,13 @@ TOLERANCE = 1e-3  # of the logits' standard deviation
 # positions may differ, and only a difference that shows in every attempt counts.
 SHARE_THAT_MAY_DIFFER = 0.02
 ATTEMPTS = 3
+
+
+class Conversion(NamedTuple):
+    """The model that `import` or `upcycle` wrote."""
+
+    model: CausalLM
+    logit_difference: float  # the largest, from its source's
 
 
 def _logits(model: nn.Module, ids: Tensor, positions: Tensor) -> Tensor:

@@ -3,14 +3,12 @@
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
 
 from moe_lightning.convert import folding
 from moe_lightning.convert.agreement import require_same_logits
-from moe_lightning.convert.extra import import_transformers
 from moe_lightning.convert.families import (
     ALWAYS_RENORMALIZED,
     GLM4_MOE,
@@ -22,19 +20,25 @@ from moe_lightning.convert.families import (
     choose_family,
     limits_groups,
 )
-from moe_lightning.convert.folders import new_folder, require_free
 from moe_lightning.convert.names import BIAS, links
-from moe_lightning.convert.tokenizers import export_tokenizer
 from moe_lightning.data.tokenize.chat_format import answer_ends
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import UserError, warn
 from moe_lightning.model.architecture import MULTIPLIERS, Architecture
 from moe_lightning.model.transformer import CausalLM
+from moe_lightning.pretrained.extra import import_transformers
+from moe_lightning.pretrained.tokenizers import export_tokenizer
+from moe_lightning.runs.atomic import new_folder, require_free
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.loading import load_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+
+class Export(NamedTuple):
+    model: "PreTrainedModel"
+    logit_difference: float  # the largest, from the run's
 
 
 def to_transformers(model: CausalLM, *, merge_shared: bool = False) -> "PreTrainedModel":
@@ -75,8 +79,8 @@ def to_transformers(model: CausalLM, *, merge_shared: bool = False) -> "PreTrain
     return theirs.eval()
 
 
-def export_run(run: str | Path, folder: str | Path) -> tuple["PreTrainedModel", float]:
-    """Write a run as a new folder for `from_pretrained`. Returns the model, and its `logit_difference`."""
+def export_run(run: str | Path, folder: str | Path) -> Export:
+    """Write a run as a new folder for `from_pretrained`."""
     require_free(folder)
     checkpoint = Checkpoint(run)
     # Before loading, so that a router of the user's own is refused for what it is, and never imported.
@@ -88,16 +92,20 @@ def export_run(run: str | Path, folder: str | Path) -> tuple["PreTrainedModel", 
     theirs = to_transformers(model, merge_shared=True)
     _set_end_tokens(theirs, tokenizer)
     difference = require_same_logits(model, theirs)
+    their_tokenizer = export_tokenizer(tokenizer, model.arch.context_length)
     with new_folder(folder) as staging:
         try:
             theirs.save_pretrained(staging)
-        except SafetensorError as error:
-            raise UserError(f"cannot write the weights to {folder} ({error}). Free some space") from error
+            their_tokenizer.save_pretrained(staging)
+        except Exception as error:
+            # safetensors and tokenizers raise no OSError, but pass on the system's message with this ending.
+            if "(os error " not in str(error):
+                raise
+            raise UserError(f"cannot write {folder} ({error}). Free some space") from error
         # safetensors makes its files readable for their owner alone, whatever the umask.
         for weights in staging.glob("*.safetensors"):
             shutil.copymode(staging / "config.json", weights)
-        export_tokenizer(tokenizer, model.arch.context_length).save_pretrained(staging)
-    return theirs, difference
+    return Export(theirs, difference)
 
 
 def _set_end_tokens(theirs: "PreTrainedModel", tokenizer: Tokenizer) -> None:

@@ -1,7 +1,6 @@
 """From a dense model to an MoE whose experts start as copies of it (Komatsuzaki et al. 2023)."""
 
 import math
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,9 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from moe_lightning.convert.agreement import logit_difference
+from moe_lightning.convert.agreement import Conversion, logit_difference
 from moe_lightning.convert.families import choose_family
-from moe_lightning.errors import SetupWarning, UserError, require
+from moe_lightning.errors import UserError, require, warn
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConfig
 from moe_lightning.model.routers import Router
@@ -38,34 +37,39 @@ def upcycle(
 
     Args:
         dense: The model to copy.
-        num_experts: Copies of each feed-forward.
-        top_k: Experts that a token visits.
+        num_experts: How many copies of each feed-forward network to make.
+        top_k: How many experts each token takes.
         dense_layers: This many leading layers stay dense.
         every: After those, every n-th layer is an MoE layer.
         score: What turns the router's logits into scores.
         noise: Add Gaussian noise of this many standard deviations of each matrix to its copies.
         reinit: Draw this fraction of each expert's hidden units anew (Nakamura et al. 2025).
-        seed: Decides the routers, the noise and the new units.
+        seed: The seed of the routers, the noise and the new units.
     """
     require_dense(dense.arch)
     require(0 <= noise < math.inf, f"noise must be 0 or more, not {noise}")
     require(0 <= reinit <= 1, f"reinit must be from 0 to 1, not {reinit}")
-    # Full-width copies, under weights that sum to 1, are the dense network whichever of them are chosen.
+    # Whichever copies a token takes, they compute the dense network if their weights sum to 1.
     router = RouterConfig(score=score, renormalize=True)
-    moe = MoEConfig(num_experts, top_k, 0, dense.arch.d_ff, dense_layers, every, router=router)
+    moe = MoEConfig(
+        num_experts=num_experts,
+        top_k=top_k,
+        d_expert=dense.arch.d_ff,
+        dense_layers=dense_layers,
+        every=every,
+        router=router,
+    )
     arch = replace(dense.arch, moe=moe)
     if top_k == 1:
-        warnings.warn(
-            "with top_k=1 a token's one weight is always 1, so only balancers will move the router",
-            SetupWarning,
-            stacklevel=2,
-        )
+        warn("with top_k=1 a token's one weight is always 1, so only balancers will move the router")
 
     state = {name: tensor.to("cpu", torch.float32, copy=True) for name, tensor in dense.state_dict().items()}
     for layer in arch.moe_layers:
         ffn = f"blocks.{layer}.ffn."
         names = [name for name in state if name.startswith(ffn)]
-        experts = {name.removeprefix(ffn): torch.stack([state.pop(name)] * num_experts) for name in names}
+        experts = {}
+        for name in names:
+            experts[name.removeprefix(ffn)] = torch.stack([state.pop(name)] * num_experts)
         with seeded(seed, "upcycle", layer):
             state.update(Router(arch, layer).state_dict(prefix=f"{ffn}router."))
             if noise or reinit:
@@ -93,19 +97,20 @@ def _break_symmetry(matrices: list[Tensor], noise: float, reinit: float) -> None
             matrix += noise * matrix.std() * torch.randn(matrix.shape)
 
 
-def upcycle_run(run: str | Path, new: str | Path, **options: Any) -> tuple[CausalLM, float]:
-    """Write `upcycle(run's model, **options)` as a new run. Returns it, and its `logit_difference`."""
+def upcycle_run(run: str | Path, new: str | Path, **options: Any) -> Conversion:
+    """Write `upcycle(run's model, **options)` as a new run."""
     require_free(new)
     checkpoint = Checkpoint(run)
     require_dense(checkpoint.arch)
     dense = load_model(checkpoint)
     model = upcycle(dense, **options)
     difference = logit_difference(model, dense)
-    if _export_refusal(dense.arch) is None and (refusal := _export_refusal(model.arch)):
-        warnings.warn(f"unlike {run}, {new} will not export: {refusal}", SetupWarning, stacklevel=2)
+    refusal = _export_refusal(model.arch)
+    if refusal is not None and _export_refusal(dense.arch) is None:
+        warn(f"unlike {run}, {new} will not export: {refusal}")
 
     write_run(new, model, checkpoint.tokenizer, checkpoint.as_origin("upcycle"))
-    return model, difference
+    return Conversion(model, difference)
 
 
 def _export_refusal(arch: Architecture) -> str | None:

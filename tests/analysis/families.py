@@ -4,8 +4,8 @@
 import torch
 import transformers
 
-from moe_lightning.convert.pretrained import model_class
 from moe_lightning.data.tokenize.tokenizers import ByteTokenizer
+from moe_lightning.pretrained.files import model_class
 
 SMALL = {
     **dict(vocab_size=257, hidden_size=32, intermediate_size=32, num_hidden_layers=2, initializer_range=0.2),

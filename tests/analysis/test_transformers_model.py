@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from moe_lightning import UserError
 from moe_lightning.cli import run
-from moe_lightning.convert import pretrained, published
 from moe_lightning.devices import cards
 from moe_lightning.devices.memory import Limit
 from moe_lightning.errors import SetupWarning
+from moe_lightning.pretrained import files as pretrained_files
+from moe_lightning.pretrained import loader
 from tests.analysis.families import FAMILIES, build, save
 
 TEXT = "def main(argv):\n    return 2 * 21"
@@ -126,7 +127,7 @@ def test_precision_is_the_stored_one_unless_float32_is_faster_and_fits(
     folder = save(build("granitemoe").to(stored), tmp_path / "model")
     monkeypatch.setattr(cards, "bfloat16_unit", lambda: "avx512" if instructions else None)
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
-    monkeypatch.setattr(published, "memory_limit", lambda _: Limit(memory, "the test has"))
+    monkeypatch.setattr(loader, "memory_limit", lambda _: Limit(memory, "the test has"))
     found = analyze(folder, *QUICK, *flags)
     assert found["precision"] == used and not found["left_out"]
     model = type(build("granitemoe")).from_pretrained(
@@ -178,7 +179,7 @@ def test_a_hub_name_is_fetched_and_its_weights_last(analyze, tmp_path, monkeypat
             raise pretrained.errors.LocalEntryNotFoundError(name)
         return folder / name
 
-    monkeypatch.setattr(pretrained, "hf_hub_download", download)
+    monkeypatch.setattr(pretrained_files, "hf_hub_download", download)
     with pytest.raises(UserError, match=r"missing\.txt"):
         analyze("lab/moe-1.5b", "--sources", "missing.txt")
     with monkeypatch.context() as small, pytest.raises(UserError, match="in float32, needs at least"):

@@ -5,10 +5,9 @@ from dataclasses import field, make_dataclass, replace
 import pytest
 import torch
 
-from moe_lightning import Architecture, MoEConfig, UserError
+from moe_lightning import Architecture, MoEConfig, UserError, save
 from moe_lightning.cli import run
 from moe_lightning.convert.exporting import to_transformers
-from moe_lightning.convert.folders import starting_config, write_run
 from moe_lightning.data.tokenize.tokenizers import ByteTokenizer
 from moe_lightning.model.attention import Attention
 
@@ -30,7 +29,7 @@ def test_a_field_that_export_does_not_know_is_refused(ours):
 
 def test_a_difference_far_into_the_context_fails_the_command(ours, theirs, tmp_path, monkeypatch):
     model, stock = ours(), Attention.attend
-    write_run(tmp_path / "run", model, ByteTokenizer().to_dict(), starting_config(model.arch))
+    save(model, ByteTokenizer(), tmp_path / "run")
     theirs("llama").save_pretrained(tmp_path / "llama")
 
     def attend(self, x, rotation, visible, cache):

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
 from moe_lightning import UserError, cli, load
-from moe_lightning.convert import pretrained
 from moe_lightning.convert.exporting import to_transformers
 from moe_lightning.data.tokenize.tokenizers import ByteTokenizer
 from moe_lightning.errors import SetupWarning
+from moe_lightning.pretrained import files as pretrained_files
 
 MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.22, "logits_scaling": 6.0}
 EXACT = [
@@ -195,7 +195,7 @@ def test_hub_name_fetches_only_the_files_it_needs(theirs, folder, ids, tmp_path,
         fetched.add(file)
         return str(folder / file)
 
-    monkeypatch.setattr(pretrained, "hf_hub_download", download)
+    monkeypatch.setattr(pretrained_files, "hf_hub_download", download)
     assert_refused("owner/typo", tmp_path, "owner/typo is not a folder, and the Hub gave no config.json")
     torch.testing.assert_close(
         imported("owner/model", tmp_path)(ids).logits, source(ids).logits, atol=1e-4, rtol=0

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from moe_lightning.convert.pretrained import Pretrained, allow_empty_weights, model_class, own_code_only
 from moe_lightning.devices.cards import computes_fast
 from moe_lightning.devices.memory import memory_limit, require_memory
 from moe_lightning.errors import UserError
+from moe_lightning.pretrained.files import ModelFiles, allow_empty_weights, model_class, own_code_only
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -16,9 +16,9 @@ CPU = torch.device("cpu")
 DEQUANTIZABLE = ("mxfp4", "fp8")  # gpt-oss and DeepSeek-V3 are published in these
 
 
-class Published:
+class ModelLoader:
     def __init__(self, source: str) -> None:
-        self.files = Pretrained(source)
+        self.files = ModelFiles(source)
         self.config = self.files.config()
         self.text_config = self.config.get_text_config()
         self.text_config.output_router_logits = False  # it would compute the balance loss

@@ -12,8 +12,8 @@ from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from moe_lightning.convert.extra import import_transformers
 from moe_lightning.errors import UserError, warn
+from moe_lightning.pretrained.extra import import_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -68,7 +68,7 @@ def own_code_only(cls: type["PreTrainedModel"]) -> dict[str, Any]:
     }
 
 
-class Pretrained:
+class ModelFiles:
     """A file of the Hub is downloaded when first needed, so a refused model's weights never are."""
 
     def __init__(self, source: str | Path) -> None:

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from moe_lightning.convert.extra import import_transformers
-from moe_lightning.convert.pretrained import Pretrained
 from moe_lightning.data.tokenize.tokenizers import (
     BESIDE_THE_TOKENIZER,
     ByteTokenizer,
@@ -11,6 +9,8 @@ from moe_lightning.data.tokenize.tokenizers import (
     load_tokenizer,
 )
 from moe_lightning.errors import UserError, warn
+from moe_lightning.pretrained.extra import import_transformers
+from moe_lightning.pretrained.files import ModelFiles
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -37,7 +37,7 @@ def export_tokenizer(tokenizer: Tokenizer, context_length: int) -> "PreTrainedTo
     )
 
 
-def import_tokenizer(files: Pretrained, name: str | None, vocab_size: int) -> Tokenizer:
+def import_tokenizer(files: ModelFiles, name: str | None, vocab_size: int) -> Tokenizer:
     """The tokenizer that `name` gives, or else the model's own."""
     tokenizer = _models_own(files) if name is None else _named(name, vocab_size)
     if tokenizer.vocab_size > vocab_size:
@@ -63,7 +63,7 @@ def _named(name: str, vocab_size: int) -> Tokenizer:
         raise UserError(f"cannot load the tokenizer {name!r}. {CURE}") from error
 
 
-def _models_own(files: Pretrained) -> Tokenizer:
+def _models_own(files: ModelFiles) -> Tokenizer:
     path = files.find("tokenizer.json")
     if path is None:
         raise UserError(f"{files.name} has no tokenizer.json. {CURE}")
