@@ -23,7 +23,7 @@ from moe_lightning.pretrained.tokenizers import import_tokenizer
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.runs.loading import load_model
-from moe_lightning.runs.run_data import ASSIGNED_FOR_OTHER_DATA, open_run_data
+from moe_lightning.runs.run_data import SCORE_ALL_OF_IT, open_run_data
 
 CONTEXT_LENGTH = 512  # the default for a model that was not trained here
 
@@ -132,7 +132,7 @@ class TransformersSubject:
         require("source" in flags, "a transformers model brings no text to measure on. Name some: --sources")
         require("tokenizer" not in flags, "--data.tokenizer is for fit. Here it is --tokenizer")
         require(not flags.get("document_mask"), "--data.document_mask works on runs only. Import the model")
-        data = CorpusDataModule(**ASSIGNED_FOR_OTHER_DATA | flags)
+        data = CorpusDataModule(**SCORE_ALL_OF_IT | flags)
         data.bind(context_length=self.context_length, seed=0, tokenizer=self.tokenizer)
         data.setup("validate")
         return data

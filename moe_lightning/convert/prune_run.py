@@ -68,7 +68,7 @@ def prune_run(
     data_flags: Mapping[str, Any],
     progress: Progress = no_progress,
 ) -> PruneResult:
-    """Write `run` with fewer experts as the run `new`. `data_flags` are the data settings that the user gave."""
+    """Write `run`, with fewer experts, as `new`. `data_flags` are the data settings that the user gave."""
     require_free(new)
     checkpoint = Checkpoint(run)
     arch = pruned_architecture(checkpoint.arch, settings.keep)

@@ -1,1 +1,1 @@
-"""A trained model at work: sampling text, and the tasks of lm-evaluation-harness."""
+"""A trained model at work: validation, sampling text, and the tasks of lm-evaluation-harness."""

@@ -65,7 +65,8 @@ def write_run(
     config = replace(record.config, init_from=str(require_free(run)))
     record = replace(record, config=config, model=ModelIdentity.of_tokenizer(tokenizer))
     values = config.to_dict()
-    if not record.has_readable_data:  # the default corpus is nothing that this model has asked for
+    if not record.has_readable_data:
+        # Without the defaults, the config does not name the default corpus as if it were this model's.
         whole = {"arch": values["model"]["arch"], "balancers": values["model"]["balancers"]}
         values = without_defaults(values, RunConfig().to_dict())
         values["model"] = values.get("model", {}) | whole
@@ -83,7 +84,7 @@ def _derived_record(model: CausalLM, origin: Origin, load_weight: float | None) 
     if source is None or source.known == ("model.arch",):  # it was never trained here
         if source is not None and source.config.arch.moe is not None and source.origin is not None:
             gentle = gentle.with_model(balancers=source.config.model.balancers)
-        return RunRecord(_fitting(gentle, model), origin=origin, known=("model.arch",))
+        return RunRecord(_trainable(gentle, model), origin=origin, known=("model.arch",))
 
     values = _inherited_settings(source, gentle)
     config = RunConfig.from_dict(values).with_arch(model.arch)
@@ -94,9 +95,9 @@ def _derived_record(model: CausalLM, origin: Origin, load_weight: float | None) 
         config = config.with_trainer(accumulate_grad_batches=max(1, windows // values["data"]["batch_size"]))
     if not source.has_readable_data:
         known = tuple(key for key in source.known or ("model",) if key != "data")
-        return RunRecord(_fitting(config, model), origin=origin, known=known)
+        return RunRecord(_trainable(config, model), origin=origin, known=known)
     training = replace(source.training, changes=())
-    return replace(source, config=_fitting(config, model), training=training, command=None, origin=origin)
+    return replace(source, config=_trainable(config, model), training=training, command=None, origin=origin)
 
 
 def _gentle_config(arch: Architecture, load_weight: float | None) -> RunConfig:
@@ -121,11 +122,11 @@ def _gentle_config(arch: Architecture, load_weight: float | None) -> RunConfig:
 
 
 def _inherited_settings(source: RunRecord, gentle: RunConfig) -> dict[str, Any]:
-    """All that the source knows, over the gentle settings, without its places and its own classes."""
+    """The source's settings where it has them, else the gentle ones. Its folders and classes are left out."""
     stored = source.config.to_dict()
     values = gentle.to_dict()
     for key in source.known or list(stored):
-        merge(values, nest(key, None))
+        merge(values, nest(key, None))  # cleared first, so that the section is replaced and not merged
         merge(values, nest(key, lookup(stored, key)))
     values |= {"run_dir": None, "ckpt_path": None, "allow": [], "expert_parallel_size": None}
     trainer = values["trainer"]
@@ -136,13 +137,13 @@ def _inherited_settings(source: RunRecord, gentle: RunConfig) -> dict[str, Any]:
 
     # A config imports the classes that it names, and a checkpoint must not make anything be imported.
     if source.config.module_class is not None:
-        _left_out(f"your module {source.config.module_class.class_path}")
+        _warn_left_out(f"your module {source.config.module_class.class_path}")
         values["model"] = source.config.model.to_dict()
     if not source.has_readable_data:
         values["data"] = gentle.to_dict()["data"]
     for key in sorted(CLASS_SETTINGS):
         if not _is_harmless(lookup(values, key)):
-            _left_out(key)
+            _warn_left_out(key)
             merge(values, nest(key, None))
     return values
 
@@ -164,12 +165,12 @@ def _names_nothing(value: Any) -> bool:
     return not isinstance(value, dict)
 
 
-def _fitting(config: RunConfig, model: CausalLM) -> RunConfig:
+def _trainable(config: RunConfig, model: CausalLM) -> RunConfig:
     """`config` without the settings that the new model has no place for, so that it trains."""
     balancers = {}
     for name, spec in config.model.balancers.items():
         if spec is not None and spec["class_path"] not in BUILT_IN_BALANCERS:
-            _left_out(f"your balancer {name!r}")
+            _warn_left_out(f"your balancer {name!r}")
             continue
         try:
             build_balancers({name: spec}, model.arch.moe)
@@ -186,5 +187,5 @@ def _fitting(config: RunConfig, model: CausalLM) -> RunConfig:
     return config.with_model(balancers=balancers, train_only=patterns or None)
 
 
-def _left_out(what: str) -> None:
+def _warn_left_out(what: str) -> None:
     warn(f"the new run's config.yaml leaves out {what}. Add it there to keep it")

@@ -11,8 +11,11 @@ from moe_lightning.runs.record import RunRecord
 
 # These say how the model is fed, whatever the source, so they carry over to other data.
 CARRIED_OVER = ("separator", "batch_size", "document_mask")
-ASSIGNED_FOR_OTHER_DATA: dict[str, Any] = {"val_fraction": 1.0, "val_tokens": None}
+# Another source was not trained on, so all of it is validation data.
+SCORE_ALL_OF_IT: dict[str, Any] = {"val_fraction": 1.0, "val_tokens": None}
+# Settings by which the user says which part of a source is meant.
 CHOOSING_A_PART = {"split", "val_split", "val_source", "val_fraction", "subset", "revision"}
+# Settings that leave the text as it is, so that its hash must still be the run's.
 READING_THE_SAME_TEXT = {"batch_size", "num_workers", "val_tokens"}
 TOKENS_PER_BATCH = 2048
 
@@ -52,9 +55,10 @@ def _data_settings(record: RunRecord) -> dict[str, Any]:
 
 def _for_other_data(record: RunRecord, flags: dict[str, Any], stage: str) -> dict[str, Any]:
     own = _data_settings(record)
-    values = {key: own[key] for key in CARRIED_OVER if key in own} | ASSIGNED_FOR_OTHER_DATA
+    values = {key: own[key] for key in CARRIED_OVER if key in own} | SCORE_ALL_OF_IT
     source = flags["source"]
-    if stage == "validate" and isinstance(source, str) and not flags.keys() & CHOOSING_A_PART:
+    names_a_part = bool(flags.keys() & CHOOSING_A_PART)
+    if stage == "validate" and isinstance(source, str) and not names_a_part:
         split = held_out_split(source)
         if split:
             values["split"] = split

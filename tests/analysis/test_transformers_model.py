@@ -176,7 +176,7 @@ def test_a_hub_name_is_fetched_and_its_weights_last(analyze, tmp_path, monkeypat
     def download(repository, name):
         fetched.append((repository, name))
         if not (folder / name).exists():
-            raise pretrained.errors.LocalEntryNotFoundError(name)
+            raise pretrained_files.errors.LocalEntryNotFoundError(name)
         return folder / name
 
     monkeypatch.setattr(pretrained_files, "hf_hub_download", download)

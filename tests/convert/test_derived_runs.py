@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from lightning import Trainer
 
-from moe_lightning import UserError, save
+from moe_lightning import CorpusDataModule, LanguageModelModule, UserError, save
 from moe_lightning.data.tokenize.tokenizers import ByteTokenizer
 from tests.readers import summary
 from tests.release.reading import printed
@@ -64,7 +65,9 @@ def derived(request, small_flags):
     prune("between", "last", 4)
 
 
-def test_after_a_move_it_validates_and_trains_as_its_origin_did(derived, tmp_path, monkeypatch):
+def test_after_a_move_it_validates_trains_and_checks_its_text_as_its_origin_does(
+    derived, tmp_path, monkeypatch
+):
     before = answer("validate", "last")
     monkeypatch.chdir(Path.cwd().rename(tmp_path / "moved"))
     assert answer("validate", "last") == before
@@ -78,8 +81,6 @@ def test_after_a_move_it_validates_and_trains_as_its_origin_did(derived, tmp_pat
     for key in ("seed_everything", "checkpoint", "monitor"):
         assert config_of("tuned")[key] == config_of("first")[key]
 
-
-def test_it_notices_that_its_origins_text_has_changed(derived):
     Path("text.txt").write_text(Path("text.txt").read_text().replace("fox", "box"))
     with pytest.raises(UserError, match="has changed"):
         printed("validate", "last")
@@ -105,6 +106,7 @@ def test_a_balancer_that_was_switched_off_stays_off(fit_small):
         (["--model.arch.moe.router.class_path=TopPRouter"], 2),
         (["--model.arch.moe.router.groups=2", "--model.arch.moe.router.top_groups=2"], 2),
         (["--model.train_only=['*.router.*']"], 3),
+        (["--data.stream=true", "--data.tokenizer=byte"], 3),
         (["--optimizer=torch.optim.SGD", "--optimizer.lr=0.1"], 3),
     ],
     ids=lambda value: value[0].rpartition(".")[2] if isinstance(value, list) else None,
@@ -129,6 +131,21 @@ def test_the_config_of_a_pruned_run_trains(fit_small, flags, keep):
 def test_the_config_of_a_saved_model_trains(ours, settings):
     save(ours(n_layers=1, **settings), ByteTokenizer(), "saved")
     assert train_on("saved", "--data.source=text.txt", *SHORT, *QUIET)["steps"] == 2
+
+
+def test_the_config_of_a_pruned_checkpoint_of_a_trainer_trains(ours):
+    module = LanguageModelModule(ours(n_layers=1, context_length=16).arch)
+    data = CorpusDataModule(source="text.txt", tokenizer="byte", batch_size=2, val_tokens=64)
+    trainer = Trainer(max_epochs=1, limit_train_batches=2, accelerator="cpu", logger=False)
+    trainer.fit(module, data)
+    prune(trainer.checkpoint_callback.best_model_path, "pruned", 3)
+    assert train_on("pruned", "--trainer.max_steps=2", *QUIET)["data_sha256"] == data.data_sha256
+
+
+def test_the_config_of_an_upcycled_model_with_learned_positions_trains(ours):
+    save(ours(n_layers=1, moe=None, positions="learned", context_length=300), ByteTokenizer(), "saved")
+    printed("upcycle", "saved", "upcycled", "--num_experts=2", "--score=sigmoid")
+    assert train_on("upcycled", "--data.source=text.txt", *SHORT, *QUIET)["steps"] == 2
 
 
 def test_prepare_reads_with_the_tokenizer_that_fit_takes_from_an_imported_model(theirs):

@@ -1,0 +1,27 @@
+"""Scores a saved run on validation data."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.loading import load_model
+from moe_lightning.runs.run_data import open_run_data
+from moe_lightning.training.monitor.evaluation import evaluate
+from moe_lightning.training.summary import describe_model
+
+
+def validate_run(
+    run: str | Path, data_flags: Mapping[str, Any], allow: Sequence[str] = (), device: str = "auto"
+) -> dict[str, Any]:
+    """Its figures, under the names of summary.json. `data_flags` are the data settings that the user gave."""
+    checkpoint = Checkpoint(run)
+    model = load_model(checkpoint, allow, device)
+    data = open_run_data(checkpoint, dict(data_flags))
+    figures = evaluate(model, data.val_dataloader(), data.val_names)
+    figures["steps"] = checkpoint.step
+    figures |= describe_model(model.arch, figures.get("experts_per_token"))
+    figures["data_sha256"] = data.data_sha256
+    if checkpoint.is_unchecked:
+        figures["causality_unchecked"] = True
+    return figures
