@@ -28,9 +28,13 @@ class Effect(Enum):
     """It applies to one command and says nothing about the run, so it is never compared."""
 
 
-def setting(default: T, effect: Effect) -> T:
-    """A dataclass field with an effect of its own. Any other field has the effect of its section."""
-    return dataclasses.field(default=default, metadata={"effect": effect})
+def setting(default: T, effect: Effect, *, kept: bool = False) -> T:
+    """A dataclass field with an effect of its own. Any other field has the effect of its section.
+
+    A continued run takes a `kept` setting from its record, unless the user gives it. This is for a default
+    that depends on the machine or has changed, so that the command that began a run still continues it.
+    """
+    return dataclasses.field(default=default, metadata={"effect": effect, "kept": kept})
 
 
 def section(default: Callable[[], T], effect: Effect) -> T:
@@ -40,3 +44,7 @@ def section(default: Callable[[], T], effect: Effect) -> T:
 
 def effect_of(field: "dataclasses.Field[Any]", section: Effect) -> Effect:
     return field.metadata.get("effect", section)
+
+
+def is_kept(field: "dataclasses.Field[Any]") -> bool:
+    return field.metadata.get("kept", False)

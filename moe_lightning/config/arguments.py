@@ -24,6 +24,7 @@ class Arguments:
     flags: list[Layer] = field(default_factory=list)
     rest: list[str] = field(default_factory=list)  # the words that are the verb's own
     command: str | None = None  # as the user would type it again
+    kept: Layer = field(default_factory=dict)  # what a continued run brings, below all that the user gave
 
     @property
     def layers(self) -> list[Layer]:

@@ -141,6 +141,7 @@ class RunCLI(LightningCLI):
         layers = self.arguments.layers
         first_kept = min(last_to_set(layers, "data.class_path"), len(self.arguments.files))
         before = merged(layers[:first_kept]).get("data") or {}
+        before |= self.arguments.kept.get("data", {})
         since = merged(layers[first_kept:]).get("data") or {}
         taken = parameter_names(self.datamodule_class)
         for key in before:

@@ -22,9 +22,9 @@ def merge_layers(arguments: Arguments, start_arch: Architecture | None) -> Merge
     """`start_arch` is the architecture of the run that `init_from` names."""
     layers = arguments.layers
     first_flag = len(arguments.files)
-    values: Layer = {}
+    values = copy.deepcopy(arguments.kept)
     if not any(is_set(layer, BALANCERS) for layer in layers[:first_flag]):
-        values["model"] = {"balancers": copy.deepcopy(DEFAULT_BALANCERS)}
+        merge(values, {"model": {"balancers": DEFAULT_BALANCERS}})
 
     # init_from's architecture replaces that of earlier files. Flags apply on top, wherever they stand.
     start_index = min(last_to_set(layers, "init_from"), first_flag)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
-from typing import Any, NotRequired, TypedDict, get_args, get_type_hints
+from typing import Any, NamedTuple, NotRequired, TypedDict, get_args, get_type_hints
 
 from moe_lightning.config.callbacks import CheckpointConfig, MonitorConfig
 from moe_lightning.config.model import ModelConfig
@@ -11,7 +11,7 @@ from moe_lightning.config.trainer import TrainerConfig
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.errors import require
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.setting import Effect, effect_of, section, setting
+from moe_lightning.setting import Effect, effect_of, is_kept, section, setting
 
 
 class ClassSpec(TypedDict):
@@ -143,24 +143,31 @@ class RunConfig:
         return cls(**values)
 
 
-def _declarations(cls: type, prefix: str, inherited: Effect) -> Iterator[tuple[str, Effect, bool]]:
-    """Each setting's dotted key, its effect, and whether it is a section that holds further settings."""
+class _Declaration(NamedTuple):
+    key: str
+    effect: Effect
+    is_section: bool  # whether it holds further settings
+    is_kept: bool
+
+
+def _declarations(cls: type, prefix: str, inherited: Effect) -> Iterator[_Declaration]:
     types = get_type_hints(cls)
     for each in fields(cls):
         key = prefix + each.name
         effect = effect_of(each, inherited)
-        options = get_args(types[each.name]) or (types[each.name],)
-        inner = options[0]
+        inner, *_ = get_args(types[each.name]) or [types[each.name]]  # of `X | None`, take X
         is_section = isinstance(inner, type) and is_dataclass(inner)
-        yield key, effect, is_section
+        yield _Declaration(key, effect, is_section, is_kept(each))
         if is_section:
             yield from _declarations(inner, f"{key}.", effect)
 
 
+# All that is known of the settings as a whole is derived from their declarations.
 TOP_LEVEL_KEYS = tuple(each.name for each in fields(RunConfig) if each.name != "module_class")
 _DECLARED = list(_declarations(RunConfig, "", Effect.NONE))
-SECTIONS = frozenset(key for key, _, is_section in _DECLARED if is_section)
-EFFECTS = {key: effect for key, effect, _ in _DECLARED}
+SECTIONS = frozenset(each.key for each in _DECLARED if each.is_section)
+KEPT_SETTINGS = tuple(each.key for each in _DECLARED if each.is_kept)
+EFFECTS = {each.key: each.effect for each in _DECLARED}
 EFFECTS["model.class_path"] = Effect.MODEL
 EFFECTS["optimizer.init_args"] = Effect.ADJUSTABLE
 

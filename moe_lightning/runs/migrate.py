@@ -217,8 +217,8 @@ def _checkpoint_from_2(contents: Plain, folder: Path | None) -> Plain:
     in its folder's config.yaml."""
     contents = {"training_step": contents["global_step"], **contents}
     contents["format_version"] = 3
-    if contents["tokenizer"] is not None:  # version 1 of a tokenizer is version 2 without a chat template
-        contents["tokenizer"] = {**contents["tokenizer"], "version": 2}
+    if contents["tokenizer"] is not None:
+        contents["tokenizer"] = tokenizer(contents["tokenizer"])
     old = contents["training"]
     if old is None:
         config = _config_of_folder_1(folder) if folder is not None else None
@@ -233,7 +233,7 @@ def _checkpoint_from_2(contents: Plain, folder: Path | None) -> Plain:
         "train_seconds": old["train_seconds"],
         "history": old["history"],
         "validation": old["validation"],
-        "data_cursor": _data_cursor(old["data_cursor"]),
+        "data_cursor": data_cursor(old["data_cursor"]),
         "stopped": old.get("stopped"),
         "causality_unchecked": old.get("causality_unchecked", False),
     }
@@ -255,7 +255,12 @@ def _may_be_read_otherwise(data: Plain) -> bool:
     return bool(re.search(r"\.(bin|npy|json)\b", names) or (has_field and re.search(r"\.txt\b", names)))
 
 
-def _data_cursor(cursor: Plain) -> Plain:
+def tokenizer(stored: Plain) -> Plain:
+    """Version 1 is version 2 without a chat template."""
+    return {**stored, "version": 2}
+
+
+def data_cursor(cursor: Plain) -> Plain:
     """A stream of version 1 read its files in order, and kept no hash of their beginnings."""
     if cursor.get("version") != 1 or "processes" not in cursor:
         return cursor

@@ -12,7 +12,8 @@ from enum import Enum
 from typing import Any
 
 from moe_lightning.config.differences import Difference, brief, setting_differences
-from moe_lightning.config.run_config import OwnClass, RunConfig
+from moe_lightning.config.layers import is_set, lookup
+from moe_lightning.config.run_config import KEPT_SETTINGS, OwnClass, RunConfig
 from moe_lightning.data.sources.locations import map_paths
 from moe_lightning.errors import UserError
 from moe_lightning.setting import Effect
@@ -111,6 +112,11 @@ class RunRecord:
     def has_readable_data(self) -> bool:
         """Whether its text can be read again without importing a class of the user's."""
         return self.knows("data") and not isinstance(self.config.data, OwnClass)
+
+    def kept_settings(self) -> dict[str, Any]:
+        """By dotted key, the settings that this run keeps on continuing unless the user gives them."""
+        values = self.config.to_dict()
+        return {key: lookup(values, key) for key in KEPT_SETTINGS if self.knows(key) and is_set(values, key)}
 
     def continued_as(self, now: "RunRecord", step: int, cure: str) -> "RunRecord":
         """The record of this run as it goes on from `step` under `now`. What cannot change is refused."""

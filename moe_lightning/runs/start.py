@@ -1,16 +1,46 @@
-"""The run that `init_from` names, which brings the architecture, the tokenizer and the first weights."""
+"""What an earlier run brings to a command line: the one that `init_from` names, or the one that continues."""
+
+from dataclasses import replace
+from pathlib import Path
 
 from moe_lightning.config.arguments import Arguments
+from moe_lightning.config.layers import expand
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.data.vocabulary import names_tokenizer
 from moe_lightning.errors import UserError
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
+from moe_lightning.runs.record import RunRecord
+
+
+def with_kept_settings(arguments: Arguments, record: RunRecord | None = None) -> Arguments:
+    """Add the settings that a continued run keeps. By default that is the run which the arguments name."""
+    record = record or _continued_record(arguments)
+    if record is None:
+        return arguments
+    return replace(arguments, kept=expand(record.kept_settings()))
+
+
+def _continued_record(arguments: Arguments) -> RunRecord | None:
+    given = arguments.combined()
+    if given.get("ckpt_path") is not None and Path(given["ckpt_path"]).expanduser().exists():
+        return Checkpoint(str(given["ckpt_path"])).record
+    if given.get("run_dir") is None:
+        return None
+    folder = RunFolder(str(given["run_dir"]))
+    if not folder.has_checkpoint:
+        return None
+    if folder.stored_record() is None:  # SafeCheckpoints wrote it, under a user's own Trainer
+        return Checkpoint(folder.path).record
+    return folder.read_record()
 
 
 def open_start(arguments: Arguments) -> Checkpoint | None:
-    """A continued run no longer needs the one that it started from, and stands in for it."""
+    """The checkpoint of `init_from`, which brings the architecture, the tokenizer and the first weights.
+
+    A continued run no longer needs the one that it started from, and stands in for it.
+    """
     given = arguments.combined()
     if given.get("init_from") is None:
         return None

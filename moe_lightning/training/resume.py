@@ -4,13 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Trainer
+
 from moe_lightning.data.datamodule import CorpusDataModule
+from moe_lightning.data.settings import DataSettings
 from moe_lightning.errors import UserError, warn
 from moe_lightning.parallel.collectives import gather_from_processes
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.checkpoint.files import find_checkpoint
 from moe_lightning.runs.checkpoint.format import header
-from moe_lightning.runs.record import Identity, ModelIdentity, describe, differences
+from moe_lightning.runs.record import Identity, ModelIdentity, RunRecord, describe, differences
 from moe_lightning.training.lightning import compat
 from moe_lightning.training.lightning.stopping import stop_reason
 from moe_lightning.training.lightning.strategies import Sharded
@@ -94,6 +97,7 @@ def _continue_run(checkpoint: dict[str, Any], saved: Checkpoint, module: ModuleP
         run.seed = saved.record.config.seed_everything
     record = run.planned  # `fit` has asked the same of the record, before it wrote anything
     if record is None:
+        _keep_data_settings(saved.record, module.trainer)
         now = run.describe(module.trainer)
         record = saved.record.continued_as(now, saved.step, f"Restore it, or {ANEW}")
     run.restore(record, saved.training)
@@ -105,6 +109,18 @@ def _continue_run(checkpoint: dict[str, Any], saved: Checkpoint, module: ModuleP
     checkpoint.setdefault("lr_schedulers", [])
     # Lightning restores only what the checkpoint does not hold by name, such as several optimisers.
     checkpoint["optimizer_states"] = saved.contents.get("optimizer_states", [])
+
+
+def _keep_data_settings(record: RunRecord, trainer: Trainer) -> None:
+    """A DataModule that was left at a default takes the value that the run keeps, and is opened again."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    if not isinstance(data, CorpusDataModule):
+        return
+    for key, value in record.kept_settings().items():
+        section, _, name = key.partition(".")
+        if section == "data" and getattr(data, name) == getattr(DataSettings, name):
+            setattr(data, name, value)
+    data.setup("fit")
 
 
 def restore_optimizer_and_balancers(module: ModuleParts) -> None:

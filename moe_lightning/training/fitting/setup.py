@@ -20,7 +20,7 @@ from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.runs.loading import check_allowed
 from moe_lightning.runs.record import RunRecord
-from moe_lightning.runs.start import open_start, tokenizer_of_start
+from moe_lightning.runs.start import open_start, tokenizer_of_start, with_kept_settings
 from moe_lightning.training.fitting.optimizers import replace_optimizers
 from moe_lightning.training.fitting.trainer import check_built, trainer_overrides
 from moe_lightning.training.module import LanguageModelModule
@@ -42,6 +42,7 @@ class RunSetup:
         description: str | None = None,
         add_flags: AddFlags | None = None,
     ) -> None:
+        arguments = with_kept_settings(arguments)
         self.arguments = arguments
         self.start = open_start(arguments)  # the checkpoint of init_from
         start_arch = self.start.arch if self.start else None
