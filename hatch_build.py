@@ -25,21 +25,26 @@ FLAGS = (
 )
 
 
+def remove_libraries(folder: Path) -> None:
+    for library in folder.glob("*.so"):
+        library.unlink()
+
+
 class BuildKernels(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        is_target = (sys.platform, platform.machine()) == ("linux", "x86_64")
-        if not is_target or importlib.util.find_spec("ziglang") is None:  # as with --no-build-isolation
+        if sys.platform != "linux" or platform.machine() != "x86_64":
+            return
+        if importlib.util.find_spec("ziglang") is None:  # as with --no-build-isolation
             return
         folder = Path(self.root, FOLDER)
         library_path = runpy.run_path(str(folder / "files.py"))["library_path"]
-        for stale in folder.glob("*.so"):
-            stale.unlink()
+        remove_libraries(folder)
         for name, processor in PROCESSORS.items():
             library = library_path(name)
             compiler = [sys.executable, "-m", "ziglang", "cc", f"-march={processor}", *FLAGS.split()]
-            if subprocess.run([*compiler, folder / "library.cpp", "-o", library]).returncode:
-                for built in folder.glob("*.so"):
-                    built.unlink()
+            result = subprocess.run([*compiler, folder / "library.cpp", "-o", library])
+            if result.returncode != 0:
+                remove_libraries(folder)
                 self.app.display_warning(
                     "The CPU kernels did not compile. torch's slower ones will do their work."
                 )

@@ -1,8 +1,8 @@
-"""The experts' forward and backward pass with half of the slots empty, over that with all of them filled.
+"""The time of the experts' forward and backward pass with half of the slots empty, relative to none.
 
 python benchmarks/empty_slots.py
 
-It measures the process's CPU time on one thread, and the two take turns.
+It measures the process's CPU time on one thread, and the two variants take turns.
 """
 
 import statistics
@@ -14,19 +14,23 @@ from moe_lightning import Architecture
 from moe_lightning.kernels.allocator import keep_freed_memory
 from moe_lightning.model.feedforward import Experts
 
-TOKENS, TURNS = 4096, 11
+TOKENS = 4096
+TURNS = 11
 SHAPES = [(64, 128, 8, 2), (64, 128, 8, 4), (256, 128, 32, 4)]  # width, expert hidden, experts, top_k
 
 
 def ratio(backend: str, width: int, hidden: int, count: int, top_k: int) -> float:
     module = Experts(Architecture(d_model=width), hidden, count)
     module.backend = backend
-    x, weights = torch.randn(TOKENS, width, requires_grad=True), torch.rand(TOKENS, top_k, requires_grad=True)
-    experts, half = torch.rand(TOKENS, count).topk(top_k).indices, torch.rand(TOKENS, top_k) < 0.5
+    x = torch.randn(TOKENS, width, requires_grad=True)
+    weights = torch.rand(TOKENS, top_k, requires_grad=True)
+    experts = torch.rand(TOKENS, count).topk(top_k).indices
+    half = torch.rand(TOKENS, top_k) < 0.5
 
     def seconds(empty: torch.Tensor | None) -> float:
         start = time.process_time()
-        y = module(x, experts, weights if empty is None else weights * ~empty, module.weights(), empty)
+        gates = weights if empty is None else weights.masked_fill(empty, 0.0)
+        y = module(x, experts, gates, module.weights(), empty)
         torch.autograd.grad(y, [x, weights, *module.parameters()], x.detach())
         return time.process_time() - start
 

@@ -1,8 +1,8 @@
-"""What each CPU path earns: a step, or decoding, with the next simpler path in its place.
+"""What each CPU path saves: the time of a step, or of decoding, with the next simpler path in its place.
 
 python benchmarks/paths.py [WORD ...]      # only the paths whose names have one of the words
 
-It measures the process's CPU time on one thread, and the two take turns.
+It measures the process's CPU time on one thread, and the two variants take turns.
 """
 
 import statistics
@@ -29,12 +29,12 @@ SHAPES = {"64,128,8,2,2,216,32,128": "head", "256,128,64,8,2,8192,8,256": None} 
 TURNS = 5
 
 
-class Path(NamedTuple):
+class KernelPath(NamedTuple):
     name: str
     compiled: bool  # whether the compiled kernels are there
     work: str  # adamw or muon, for a step, or decode
-    switch: str  # under moe_lightning.kernels
-    off: object = lambda *_: False
+    function: str  # what to replace in order to turn the path off, under moe_lightning.kernels
+    replacement: object = lambda *_: False
 
 
 def declines(*_: object) -> object:
@@ -42,15 +42,15 @@ def declines(*_: object) -> object:
 
 
 PATHS = [
-    Path("compiled experts", True, "adamw", "native.experts.supports"),
-    Path("compiled attention", True, "adamw", "native.attention.supports"),
-    Path("compiled RMSNorm", True, "adamw", "paths.applies"),
-    Path("compiled Muon", True, "muon", "native.muon.supports"),
-    Path("compiled experts, one token", True, "decode", "native.experts.supports"),
-    Path("compiled attention, one token", True, "decode", "native.attention.supports_step"),
-    Path("loss in chunks", True, "adamw", "paths.chunked_cross_entropy", declines),
-    Path("sorted rows", False, "adamw", "paths.run_experts", declines),
-    Path("experts, one token", False, "decode", "grouped.lone_token_experts", grouped_mm_experts),
+    KernelPath("compiled experts", True, "adamw", "native.experts.supports"),
+    KernelPath("compiled attention", True, "adamw", "native.attention.supports"),
+    KernelPath("compiled RMSNorm", True, "adamw", "paths.applies"),
+    KernelPath("compiled Muon", True, "muon", "native.muon.supports"),
+    KernelPath("compiled experts, one token", True, "decode", "native.experts.supports"),
+    KernelPath("compiled attention, one token", True, "decode", "native.attention.supports_step"),
+    KernelPath("loss in chunks", True, "adamw", "paths.chunked_cross_entropy", declines),
+    KernelPath("sorted rows", False, "adamw", "paths.run_experts", declines),
+    KernelPath("experts, one token", False, "decode", "grouped.lone_token_experts", grouped_mm_experts),
 ]
 
 
@@ -60,22 +60,28 @@ def seconds(run: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def without(path: Path, shape: str) -> str:
+def ratios_without(path: KernelPath, shape: str) -> str:
+    """The time and the peak memory without the path, each divided by that with it."""
     optim = OptimConfig("muon" if path.work == "muon" else "adamw")
     case = Case(Architecture(), 1, torch.device("cpu"), optim=optim).with_shape(shape)
     model = Ours(build(replace(case.arch, qk_norm=SHAPES[shape]), "auto"), case)
-    run = (Decode if path.work == "decode" else Step)(case).timed_call(model).run
-    simpler = patch(f"moe_lightning.kernels.{path.switch}", path.off)(run)
+    workload = Decode(case) if path.work == "decode" else Step(case)
+    run = workload.timed_call(model).run
+    simpler = patch(f"moe_lightning.kernels.{path.function}", path.replacement)(run)
     run()
     memory = (peak_bytes(simpler, case.device) or 0) / (peak_bytes(run, case.device) or 1)
-    return f"{statistics.median(seconds(simpler) / seconds(run) for _ in range(TURNS)):5.2f} {memory:5.2f}"
+    duration = statistics.median(seconds(simpler) / seconds(run) for _ in range(TURNS))
+    return f"{duration:5.2f} {memory:5.2f}"
 
 
 if __name__ == "__main__":
     keep_freed_memory()
     torch.set_num_threads(1)
-    print("time and passing memory without it, over those with it, at", *SHAPES)
+    words = sys.argv[1:]
+    print("time and peak memory without each path, divided by those with it, at", *SHAPES)
     for path in PATHS:
-        if any(word in path.name for word in sys.argv[1:] or [""]):
-            with patch.object(library, "LIBRARY", library.LIBRARY if path.compiled else None):
-                print(f"{path.name:32}", *(without(path, shape) for shape in SHAPES), sep="   ", flush=True)
+        if words and not any(word in path.name for word in words):
+            continue
+        with patch.object(library, "LIBRARY", library.LIBRARY if path.compiled else None):
+            ratios = [ratios_without(path, shape) for shape in SHAPES]
+        print(f"{path.name:32}", *ratios, sep="   ", flush=True)

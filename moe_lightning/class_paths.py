@@ -30,7 +30,7 @@ def find_class(class_path: str, base: type[T], built_in: Mapping[str, type[T]]) 
             f"class_path {class_path!r} cannot be imported ({error}). "
             "Put its file in the working folder or on PYTHONPATH"
         ) from error
-    if not (isinstance(found, type) and issubclass(found, base)):
+    if not isinstance(found, type) or not issubclass(found, base):
         raise UserError(f"class_path {class_path!r} must name a subclass of {base.__name__}")
     return found
 

@@ -1,4 +1,4 @@
-"""Random state as a pure function of the run's seed and a place, so that it never has to be saved."""
+"""Random state as a pure function of the run's seed and a label, so that it never has to be saved."""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,14 +7,15 @@ from contextlib import contextmanager
 import torch
 
 
-def derive_seed(seed: int, *place: object) -> int:
-    digest = hashlib.blake2b(repr((seed, *place)).encode(), digest_size=8).digest()
+def derive_seed(seed: int, *label: object) -> int:
+    """A seed of 63 bits for the stream that `label` names, such as ("attention", 3)."""
+    digest = hashlib.blake2b(repr((seed, *label)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 @contextmanager
-def seeded(seed: int, *place: object) -> Iterator[None]:
-    """Draw on the CPU from the stream of `place`, and leave the caller's stream where it was."""
+def seeded(seed: int, *label: object) -> Iterator[None]:
+    """Draw on the CPU from the stream of `label`, and leave the caller's stream where it was."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, *place))
+        torch.default_generator.manual_seed(derive_seed(seed, *label))
         yield

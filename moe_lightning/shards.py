@@ -1,5 +1,6 @@
 """A tensor's part in this process. Whatever this package shards, it shards by rows."""
 
+import math
 import sys
 from typing import Any
 
@@ -7,13 +8,13 @@ from torch import Tensor
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    # Importing DTensor takes a second, and none can exist before someone else has.
+    # Importing DTensor takes a second, and no DTensor can exist until something else has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's rows, sharing their storage; a plain tensor as it is."""
+    """This process's rows, which share the tensor's storage. A plain tensor is returned as it is."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
@@ -29,7 +30,7 @@ def local_rows(tensor: Any) -> slice:
         return slice(0, rows)
     mesh = tensor.device_mesh
     (dim,) = (dim for dim, placement in enumerate(tensor.placements) if placement.is_shard())
-    chunk = -(-rows // mesh.size(dim))
+    chunk = math.ceil(rows / mesh.size(dim))
     start = min(rows, chunk * mesh.get_local_rank(dim))
     return slice(start, min(rows, start + chunk))
 
@@ -37,4 +38,5 @@ def local_rows(tensor: Any) -> slice:
 def is_first_copy(tensor: Any) -> bool:
     """Of the processes that hold these same rows of a sharded tensor, true in exactly one."""
     mesh = tensor.device_mesh
-    return all(p.is_shard() or mesh.get_local_rank(dim) == 0 for dim, p in enumerate(tensor.placements))
+    replicated_dims = [dim for dim, placement in enumerate(tensor.placements) if not placement.is_shard()]
+    return all(mesh.get_local_rank(dim) == 0 for dim in replicated_dims)

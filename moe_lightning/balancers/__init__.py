@@ -1,4 +1,4 @@
-"""Auxiliary losses and bias rules: functions of a Routing. docs/routing.md has the formulas."""
+"""Auxiliary losses and bias rules: functions of a Routing. docs/reference/routing.md has the formulas."""
 
 from moe_lightning.balancers.base import Balancer
 from moe_lightning.balancers.biases import QuantileBias, SignBias, TargetBias

@@ -12,8 +12,8 @@ class Balancer:
     """Steers routing by an auxiliary loss, by the router's selection bias, or both.
 
     Override what you need. All but `update` see one MoE layer, and all are called in training only.
-    Attributes that change in training are its state, which is checkpointed. Change them in `update`: that
-    is what makes a balancer exact across accumulation and processes.
+    Attributes that change in training are its state, which is checkpointed. Change them only in
+    `update`, so that they do not depend on gradient accumulation or on the number of processes.
     """
 
     weight: float = 1.0  # multiplies `loss` in the objective
@@ -35,4 +35,4 @@ class Balancer:
         return None
 
     def update(self, totals: Sequence[Tensor]) -> None:
-        """Change the state, once after each optimiser step. `totals` has each layer's, if it gave any."""
+        """Change the state, once after each optimiser step. `totals` has each layer's, if there was a `statistic`."""

@@ -23,7 +23,8 @@ class SignBias(Balancer):
         return routing.counts()
 
     def next_bias(self, bias: Tensor, total: Tensor) -> Tensor:
-        return bias + self.rate * (total.sum() - len(total) * total).sign().to(bias.dtype)
+        shortfall = total.sum() - len(total) * total  # the mean less each load, scaled to whole numbers
+        return bias + self.rate * shortfall.sign().to(bias.dtype)
 
 
 class QuantileBias(Balancer):
@@ -41,9 +42,10 @@ class QuantileBias(Balancer):
         # An expert wins a token when its biased score is above the best one that was left out.
         biased = routing.scores + bias
         slots = routing.assigned().sum(-1, keepdim=True)  # [tokens, 1]
-        bar = biased.topk(routing.top_k + 1).values.gather(-1, slots)
-        needed = (bar - routing.scores).masked_fill(slots == 0, torch.inf)
-        quantile = _sorted_row(needed, slots.sum(0) // routing.num_experts)
+        best_left_out = biased.topk(routing.top_k + 1).values.gather(-1, slots)
+        bias_to_win = (best_left_out - routing.scores).masked_fill(slots == 0, torch.inf)
+        even_share = slots.sum(0) // routing.num_experts
+        quantile = _sorted_row(bias_to_win, even_share)
         # The last entry counts the batches, so that the sum can become their mean.
         return torch.where(slots.any(), torch.cat([quantile, quantile.new_ones(1)]), 0.0)
 
@@ -60,10 +62,12 @@ class TargetBias(Balancer):
     the mean too slowly for a short run, or swing tokens between experts. Equal rates give the paper's rule.
     """
 
-    COMMON_RATES: ClassVar = {"softmax": 0.3, "sigmoid": 1.5}  # the default; sigmoid scores lie further apart
+    DEFAULT_COMMON_RATES: ClassVar = {"softmax": 0.3, "sigmoid": 1.5}  # sigmoid scores lie further apart
 
     def __init__(self, rate: float = 0.05, common_rate: float | None = None) -> None:
-        require(min(rate, common_rate or 0) >= 0, "TargetBias's rates must be 0 or more")
+        require(
+            rate >= 0 and (common_rate is None or common_rate >= 0), "TargetBias's rates must be 0 or more"
+        )
         self.rate = rate
         self.common_rate = common_rate
 
@@ -77,11 +81,14 @@ class TargetBias(Balancer):
         return torch.cat([routing.counts(), routing.mask.sum()[None]])
 
     def next_bias(self, bias: Tensor, total: Tensor) -> Tensor:
-        counts, tokens = total[:-1], total[-1]
-        wanted = tokens * (self.moe.expected_experts / self.moe.num_experts)
-        error = ((wanted - counts) / (self.moe.top_k * tokens.clamp(min=1))).to(bias.dtype)
-        common = self.COMMON_RATES[self.moe.router.score] if self.common_rate is None else self.common_rate
-        return bias + self.rate * (error - error.mean()) + common * error.mean()
+        counts = total[:-1]
+        tokens = total[-1]
+        target = tokens * (self.moe.expected_experts / self.moe.num_experts)
+        error = ((target - counts) / (self.moe.top_k * tokens.clamp(min=1))).to(bias.dtype)
+        common_rate = self.common_rate
+        if common_rate is None:
+            common_rate = self.DEFAULT_COMMON_RATES[self.moe.router.score]
+        return bias + self.rate * (error - error.mean()) + common_rate * error.mean()
 
 
 def _sorted_row(values: Tensor, index: Tensor) -> Tensor:
@@ -89,4 +96,5 @@ def _sorted_row(values: Tensor, index: Tensor) -> Tensor:
     if values.device.type != "cpu":  # reading the index would wait for the device
         return values.sort(dim=0).values.index_select(0, index)[0]
     row = int(index)  # a full sort would add a tenth to a small model's step
-    return torch.from_numpy(np.partition(values.detach().T.contiguous().numpy(), row)[:, row])
+    columns = values.detach().T.contiguous().numpy()
+    return torch.from_numpy(np.partition(columns, row)[:, row])

@@ -35,34 +35,42 @@ class Balancing:
 
     def loss(self, routings: Sequence[Routing]) -> Tensor | float:
         """The weighted sum of the `terms`, to add to the task's loss."""
-        return sum((self.balancers[name].weight * term for name, term in self.terms(routings).items()), 0.0)
+        total: Tensor | float = 0.0
+        for name, term in self.terms(routings).items():
+            total = total + self.balancers[name].weight * term
+        return total
 
     def terms(self, routings: Sequence[Routing]) -> dict[str, Tensor]:
         """Each auxiliary loss by name, unweighted and averaged over layers."""
         self._observe(routings)
         terms = {}
         for name, balancer in self.balancers.items():
-            layers = [balancer.loss(r, self.totals.get((name, i))) for i, r in enumerate(routings)]
-            if losses := [loss for loss in layers if loss is not None]:
+            losses = []
+            for layer, routing in enumerate(routings):
+                loss = balancer.loss(routing, self.totals.get((name, layer)))
+                if loss is not None:
+                    losses.append(loss)
+            if losses:
                 terms[name] = torch.stack(losses).mean()
         return terms
 
     @torch.no_grad()
     def finish_step(self) -> None:
         for (name, layer), total in self.totals.items():
+            if layer in self.frozen:
+                continue
             bias = self.routers[layer].selection_bias
-            if (
-                layer not in self.frozen
-                and (moved := self.balancers[name].next_bias(bias, total)) is not None
-            ):
-                bias.copy_(moved)
+            next_bias = self.balancers[name].next_bias(bias, total)
+            if next_bias is not None:
+                bias.copy_(next_bias)
         for name, balancer in self.balancers.items():
             balancer.update([total for (owner, _), total in self.totals.items() if owner == name])
         self.totals = {}
 
     def state_dict(self) -> dict[str, Any]:
-        """Of the balancers that keep state, as plain data and tensors. The biases are the routers'."""
-        return {name: kept for name, each in self.balancers.items() if (kept := state.state_of(each))}
+        """The state of each balancer that has any. The selection biases belong to the routers."""
+        states = {name: state.state_of(balancer) for name, balancer in self.balancers.items()}
+        return {name: kept for name, kept in states.items() if kept}
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         for name in states.keys() & self.balancers.keys():
@@ -70,18 +78,19 @@ class Balancing:
 
     @torch.no_grad()
     def _observe(self, routings: Sequence[Routing]) -> None:
-        seen = {}
+        statistics = {}
         for name, balancer in self.balancers.items():
             for layer, (routing, router) in enumerate(zip(routings, self.routers, strict=True)):
-                if (statistic := balancer.statistic(routing, router.selection_bias)) is not None:
-                    seen[name, layer] = statistic if statistic.dtype == torch.int64 else statistic.float()
-        if seen and self.sum_over_processes is not None:
-            # float64 holds any count exactly.
-            summed = self.sum_over_processes(torch.cat([value.double().flatten() for value in seen.values()]))
-            parts = summed.split([value.numel() for value in seen.values()])
-            seen = {
-                key: part.view_as(value).to(value.dtype)
-                for (key, value), part in zip(seen.items(), parts, strict=True)
-            }
-        for key, value in seen.items():
+                value = balancer.statistic(routing, router.selection_bias)
+                if value is not None:
+                    statistics[name, layer] = value if value.dtype == torch.int64 else value.float()
+        for key, value in zip(statistics, self._summed(list(statistics.values())), strict=True):
             self.totals[key] = self.totals[key] + value if key in self.totals else value
+
+    def _summed(self, values: list[Tensor]) -> list[Tensor]:
+        """Each tensor's sum over the processes, from a single collective call."""
+        if not values or self.sum_over_processes is None:
+            return values
+        joined = torch.cat([value.double().flatten() for value in values])  # float64 holds any count exactly
+        parts = self.sum_over_processes(joined).split([value.numel() for value in values])
+        return [part.view_as(value).to(value.dtype) for part, value in zip(parts, values, strict=True)]

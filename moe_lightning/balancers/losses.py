@@ -32,9 +32,10 @@ class SwitchLoss(Balancer):
     def loss(self, routing: Routing, total: Tensor | None) -> Tensor:
         if self.scope == "sequence":
             return self._sequence_loss(routing)
-        shares = (
-            routing.shares() if total is None else (total / total.sum().clamp(min=1)).to(routing.probs.dtype)
-        )
+        if total is None:
+            shares = routing.shares()
+        else:
+            shares = (total / total.sum().clamp(min=1)).to(routing.probs.dtype)
         return routing.num_experts * (shares * routing.token_mean(routing.probs)).sum()
 
     @staticmethod
@@ -42,13 +43,18 @@ class SwitchLoss(Balancer):
         mask = routing.mask.to(routing.probs.dtype)[:, None]
         assigned = routing.assigned().to(mask.dtype)
         chosen = routing.probs.new_zeros(routing.probs.shape).scatter(-1, routing.experts, assigned)
-        tokens, slots, counts, mass = (  # each [batch, ...]
-            values.unflatten(0, routing.shape).sum(1)
-            for values in (mask, assigned.sum(-1, keepdim=True), chosen, routing.probs * mask)
-        )
-        per_token = slots.clamp(min=1) / tokens.clamp(min=1)
-        per_sequence = (counts * mass / (per_token * tokens.clamp(min=1) ** 2)).sum(-1)
-        return routing.num_experts * per_sequence.sum() / (tokens > 0).sum().clamp(min=1)
+
+        def sum_per_sequence(values: Tensor) -> Tensor:
+            return values.unflatten(0, routing.shape).sum(1)
+
+        tokens = sum_per_sequence(mask)  # [batch, 1]
+        slots = sum_per_sequence(assigned.sum(-1, keepdim=True))  # [batch, 1]
+        counts = sum_per_sequence(chosen)  # [batch, experts]
+        summed_probs = sum_per_sequence(routing.probs * mask)  # [batch, experts]
+        slots_per_token = slots.clamp(min=1) / tokens.clamp(min=1)
+        per_sequence = (counts * summed_probs / (slots_per_token * tokens.clamp(min=1) ** 2)).sum(-1)
+        sequences = (tokens > 0).sum().clamp(min=1)
+        return routing.num_experts * per_sequence.sum() / sequences
 
 
 class ZLoss(Balancer):
@@ -90,7 +96,9 @@ class AdaptiveL1(Balancer):
     mean over layers, and divided by it if they took fewer.
     """
 
-    LIMITS = 1e-8, 1e4  # while the target is out of reach, the weight must not wander too far to come back
+    # While the target is out of reach, the weight must not drift so far that it cannot come back.
+    MIN_WEIGHT = 1e-8
+    MAX_WEIGHT = 1e4
 
     def __init__(self, weight: float = 1e-8, factor: float = 1.2) -> None:
         require(
@@ -108,7 +116,7 @@ class AdaptiveL1(Balancer):
         )
 
     def statistic(self, routing: Routing, bias: Tensor) -> Tensor:
-        """Each expert's tokens with a score, also past the cap; then the filled slots, and the tokens."""
+        """How many tokens give each expert a score, even past top_k. Then the filled slots and the tokens."""
         scored = ((routing.scores > 0) & routing.mask[:, None]).sum(0)
         return torch.cat([scored, routing.assigned().sum()[None], routing.mask.sum()[None]])
 
@@ -118,34 +126,42 @@ class AdaptiveL1(Balancer):
     def _load(self, total: Tensor | None) -> Tensor:
         """[experts]: 1 for an even share of the target, over all processes and the step so far."""
         assert total is not None
-        return total[:-2] / total[-1].clamp(min=1) * (self.moe.num_experts / self.moe.expected_experts)
+        scored = total[:-2]
+        tokens = total[-1]
+        return scored / tokens.clamp(min=1) * (self.moe.num_experts / self.moe.expected_experts)
 
     def update(self, totals: Sequence[Tensor]) -> None:
-        slots, tokens = torch.stack(list(totals)).sum(0)[-2:].tolist() if totals else (0, 0)
-        if tokens and (miss := self._miss(slots / tokens)):
-            moved = self.weight * self.factor if miss > 0 else self.weight / self.factor
-            self.weight = min(max(moved, self.LIMITS[0]), self.LIMITS[1])
+        if not totals:
+            return
+        slots, tokens = torch.stack(list(totals)).sum(0)[-2:].tolist()
+        if tokens == 0:
+            return
+        error = self._error(slots / tokens)
+        if error == 0:
+            return
+        weight = self.weight * self.factor if error > 0 else self.weight / self.factor
+        self.weight = min(max(weight, self.MIN_WEIGHT), self.MAX_WEIGHT)
 
-    def _miss(self, mean: float) -> float:
-        """Positive if the term should be stronger."""
+    def _error(self, mean: float) -> float:
+        """How far the mean number of experts is off. It is positive if the term should be stronger."""
         return mean - self.moe.expected_experts
 
 
 class AdaptiveLift(AdaptiveL1):
-    """The mirror of `AdaptiveL1`, which can only lower the mean. This one is not ReMoE's.
+    """Raises the mean number of experts, which `AdaptiveL1` can only lower. It is not part of ReMoE.
 
     It raises the negative logits of the experts that have less than their share of the target. Its weight
     grows only while the mean is more than 3% short.
     """
 
-    LIMITS = 1e-5, 1e4
+    MIN_WEIGHT = 1e-5
 
     def __init__(self, weight: float = 1e-5, factor: float = 1.2) -> None:
         super().__init__(weight, factor)
 
     def loss(self, routing: Routing, total: Tensor | None) -> Tensor:
-        lack = (1 - self._load(total)).relu()
-        return (lack * routing.token_mean((-routing.logits).relu())).mean()
+        shortfall = (1 - self._load(total)).relu()
+        return (shortfall * routing.token_mean((-routing.logits).relu())).mean()
 
-    def _miss(self, mean: float) -> float:
+    def _error(self, mean: float) -> float:
         return 0.97 * self.moe.expected_experts - mean

@@ -11,8 +11,9 @@ from moe_lightning.class_paths import construct, find_class
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import MoEConfig
 
-# What a way of routing needs in order to work: by their names under `model.balancers`, classes and arguments.
-IMPLIED: dict[object, dict[str, tuple[str, dict[str, Any]]]] = {
+# The balancers that a kind of routing needs in order to work: the name under `model.balancers`, the class,
+# and its arguments.
+IMPLIED: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
     "TopPRouter": {"entropy": ("RouterEntropy", {"weight": 0.0001})},
     "ReLURouter": {"l1": ("AdaptiveL1", {}), "lift": ("AdaptiveLift", {})},
     "zero_experts": {"target": ("TargetBias", {})},
@@ -22,21 +23,23 @@ IMPLIED: dict[object, dict[str, tuple[str, dict[str, Any]]]] = {
 def with_implied(specs: Mapping[str, Any] | None, moe: MoEConfig | None) -> dict[str, Any]:
     """The balancers that act: `specs`, and those that the routing needs, unless they are there already.
 
-    One of those that has been set to None stays so, since without its entry it would come back.
+    An implied balancer that was set to None keeps that entry, because without it the balancer would return.
     """
     specs = specs or {}
-    acting = {name: spec for name, spec in specs.items() if spec is not None and moe is not None}
-    routing = moe and ("zero_experts" if moe.zero_experts else moe.router.class_path)
+    if moe is None:
+        return {}
+    acting = {name: spec for name, spec in specs.items() if spec is not None}
+    routing = "zero_experts" if moe.zero_experts else moe.router.class_path
     for name, (class_path, arguments) in IMPLIED.get(routing, {}).items():
         given = specs.get(name, {})
-        if not isinstance(given, Mapping) or "class_path" in given:
+        is_replaced = not isinstance(given, Mapping) or "class_path" in given
+        if is_replaced:
             acting[name] = given
-        elif given or class_path not in map(_class_name, acting.values()):
-            acting[name] = {
-                **given,
-                "class_path": class_path,
-                "init_args": arguments | (given.get("init_args") or {}),
-            }
+            continue
+        has_another_name = any(_class_name(spec) == class_path for spec in acting.values())
+        if given or not has_another_name:
+            init_args = arguments | (given.get("init_args") or {})
+            acting[name] = {**given, "class_path": class_path, "init_args": init_args}
     return acting
 
 
@@ -49,7 +52,8 @@ def _class_name(spec: object) -> object:
 def complete_spec(name: str, spec: object) -> dict[str, Any]:
     """`spec` with its arguments checked against the class's annotations, and their defaults filled in."""
     where = f"model.balancers.{name}"
-    spec = {"class_path": spec} if isinstance(spec, str) else spec
+    if isinstance(spec, str):
+        spec = {"class_path": spec}
     if not isinstance(spec, Mapping) or not isinstance(spec.get("class_path"), str):
         raise UserError(f"{where} needs a class_path, such as --{where}=SwitchLoss")
     if not isinstance(spec.get("init_args") or {}, Mapping):
@@ -57,12 +61,7 @@ def complete_spec(name: str, spec: object) -> dict[str, Any]:
     cls = find_class(spec["class_path"], Balancer, BUILT_IN_BALANCERS)
     direct = {key: value for key, value in spec.items() if key not in ("class_path", "init_args")}
     given = {**(spec.get("init_args") or {}), **direct}
-    known = inspect.signature(cls).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-        for key in given.keys() - known.keys():
-            raise UserError(
-                f"{where}: {cls.__name__} has no {key!r}. It takes: {', '.join(known) or 'nothing'}"
-            )
+    _check_argument_names(where, cls, given)
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(cls, fail_untyped=False)
     try:
@@ -71,22 +70,37 @@ def complete_spec(name: str, spec: object) -> dict[str, Any]:
         raise UserError(f"{where}: {' '.join(str(error).split())}") from error
 
 
+def _check_argument_names(where: str, cls: type[Balancer], given: Mapping[str, Any]) -> None:
+    known = inspect.signature(cls).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+    unknown = [key for key in given if key not in known]
+    if unknown and not takes_any:
+        names = ", ".join(known) or "nothing"
+        raise UserError(f"{where}: {cls.__name__} has no {unknown[0]!r}. It takes: {names}")
+
+
 def describe_balancers(specs: Mapping[str, Any] | None) -> dict[str, dict[str, Any] | None]:
-    """As plain data. `init_args` is None for an instance that does not keep its arguments by their names."""
+    """The entries as plain data, whether they are specs or balancers."""
     described: dict[str, dict[str, Any] | None] = {}
     for name, spec in (specs or {}).items():
-        if isinstance(spec, Balancer):
-            cls = type(spec)
-            is_ours = BUILT_IN_BALANCERS.get(cls.__name__) is cls
-            values = {key: getattr(spec, key, ...) for key in inspect.signature(cls).parameters}
-            is_plain = all(isinstance(value, bool | int | float | str | None) for value in values.values())
-            described[name] = {
-                "class_path": cls.__name__ if is_ours else f"{cls.__module__}.{cls.__qualname__}",
-                "init_args": values if is_plain else None,
-            }
+        if spec is None:
+            described[name] = None
+        elif isinstance(spec, Balancer):
+            described[name] = _describe_instance(spec)
         else:
-            described[name] = None if spec is None else complete_spec(name, spec)
+            described[name] = complete_spec(name, spec)
     return described
+
+
+def _describe_instance(balancer: Balancer) -> dict[str, Any]:
+    """`init_args` is None unless the balancer keeps each argument as a plain attribute of the same name."""
+    cls = type(balancer)
+    is_built_in = BUILT_IN_BALANCERS.get(cls.__name__) is cls
+    class_path = cls.__name__ if is_built_in else f"{cls.__module__}.{cls.__qualname__}"
+    missing = object()
+    values = {key: getattr(balancer, key, missing) for key in inspect.signature(cls).parameters}
+    is_plain = all(isinstance(value, bool | int | float | str | None) for value in values.values())
+    return {"class_path": class_path, "init_args": values if is_plain else None}
 
 
 def build_balancers(specs: Mapping[str, object] | None, moe: MoEConfig | None) -> dict[str, Balancer]:

@@ -1,4 +1,4 @@
-"""Makes one line of running out of memory. It imports no torch, so that the command starts at once."""
+"""Turns running out of memory into a UserError. It imports no torch, so that the command starts at once."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from moe_lightning.errors import UserError
 
 # Only CUDA's allocator raises a class of its own. The CPU's, cuBLAS and MPS raise plain RuntimeErrors.
-SIGNS = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.I)
+MESSAGES = re.compile(
+    r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE
+)
 SMALLER_STEP = (
     "Lower --data.batch_size and raise --trainer.accumulate_grad_batches, "
     "set --model.activation_checkpointing=true, or train a smaller model"
@@ -15,9 +17,9 @@ SMALLER_STEP = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and bool(SIGNS.search(str(error)))
-    )
+    if isinstance(error, MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and MESSAGES.search(str(error)) is not None
 
 
 @contextmanager
@@ -27,8 +29,18 @@ def explained_out_of_memory(cure: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        wanted = re.search(r"to allocate (\d+) bytes|to allocate ([\d.]+ [KMG]i?B)", str(error))
-        amount = wanted and (wanted[2] or f"{int(wanted[1]) / 2**20:,.0f} MiB")
-        raise UserError(
-            f"out of memory{f' when asking for {amount} more' if amount else ''}. {cure}"
-        ) from error
+        amount = requested_amount(str(error))
+        if amount is None:
+            raise UserError(f"out of memory. {cure}") from error
+        raise UserError(f"out of memory when asking for {amount} more. {cure}") from error
+
+
+def requested_amount(message: str) -> str | None:
+    """The size of the allocation that failed, with its unit, if torch's message gives it."""
+    with_unit = re.search(r"to allocate ([\d.]+ [KMG]i?B)", message)
+    if with_unit:
+        return with_unit[1]
+    in_bytes = re.search(r"to allocate (\d+) bytes", message)
+    if in_bytes:
+        return f"{int(in_bytes[1]) / 2**20:,.0f} MiB"
+    return None

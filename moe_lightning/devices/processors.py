@@ -5,16 +5,22 @@ from typing import Literal
 
 import torch
 
-# bf16-mixed pays from this width with our kernels. With torch's, casts outweigh the products below it,
-# and it pays from twice that.
-WIDE = 256
+# With our kernels, bf16-mixed is faster from this width on. With torch's, the casts cost more than the
+# products save below this width, and it is clearly faster from twice this width.
+BFLOAT16_WIDTH = 256
 
 
 @functools.cache
 def bfloat16_unit() -> Literal["amx", "avx512", "arm"] | None:
     """The best instructions that it has for products in bfloat16. Without any, torch emulates them."""
-    has = torch.cpu.get_capabilities().get
-    return "amx" if has("amx_bf16") else "avx512" if has("avx512_bf16") else "arm" if has("bf16") else None
+    capabilities = torch.cpu.get_capabilities()
+    if capabilities.get("amx_bf16"):
+        return "amx"
+    if capabilities.get("avx512_bf16"):
+        return "avx512"
+    if capabilities.get("bf16"):
+        return "arm"
+    return None
 
 
 @functools.cache
@@ -23,7 +29,7 @@ def is_amd() -> bool:
 
 
 def precision_advice(precision: str, width: int, own_kernels: bool = False) -> str | None:
-    """Whether a model of this width would train much faster on this CPU in another precision.
+    """A sentence of advice, if a model of this width would train faster here in another precision.
 
     `own_kernels` says that our compiled kernels multiply in bfloat16 here.
     """
@@ -32,9 +38,10 @@ def precision_advice(precision: str, width: int, own_kernels: bool = False) -> s
         return (
             "this processor only emulates bfloat16, so --trainer.precision=32-true is several times as fast"
         )
-    if precision == "bf16-mixed" and width < WIDE and not own_kernels:
+    if precision == "bf16-mixed" and width < BFLOAT16_WIDTH and not own_kernels:
         return "at this width --trainer.precision=32-true is likely to be as fast or faster. bench times both"
-    if precision == "32-true" and unit is not None and width >= (WIDE if own_kernels else 2 * WIDE):
+    faster_from = BFLOAT16_WIDTH if own_kernels else 2 * BFLOAT16_WIDTH
+    if precision == "32-true" and unit is not None and width >= faster_from:
         return (
             "on this processor --trainer.precision=bf16-mixed is likely to be much faster. bench times both"
         )

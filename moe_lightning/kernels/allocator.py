@@ -4,11 +4,13 @@ import ctypes
 import os
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
 
 
 def keep_freed_memory() -> bool:
-    """Have this process reuse the memory that it frees. Returns whether the setting took.
+    """Have this process reuse the memory that it frees. Returns whether the setting took effect.
 
     By default glibc returns large blocks to the system at once, so each training step on a CPU pays a page
     fault for every 4 kB of its activations. With this setting the process stays at its peak size instead.

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 Backward = TypeVar("Backward", bound=Callable[..., Any])
 
-TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 
 class Context(Protocol):
@@ -20,15 +20,15 @@ class Context(Protocol):
     saved_tensors: tuple[Any, ...]  # each a Tensor or None, as it was saved
     needs_input_grad: tuple[bool, ...]
     settings: Any  # whatever else that Function keeps
-    layouts: list[tuple[torch.Size, torch.dtype] | None]  # see native.library.save
+    layouts: list[tuple[torch.Size, torch.dtype] | None]  # see native.saving.save
 
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
 
 
 def first_order(backward: Backward) -> Backward:
-    """For a backward pass that autograd cannot differentiate.
+    """Mark a backward pass that autograd cannot differentiate, so that trying to is an error.
 
-    torch's `once_differentiable` is not enough: `autograd.grad` goes around its error, and leaves terms out.
+    torch's `once_differentiable` is not enough: `autograd.grad` never meets its error, and leaves terms out.
     """
 
     @functools.wraps(backward)
@@ -47,19 +47,22 @@ def is_transformed() -> bool:
     """Whether torch.func, forward-mode derivatives or a tracer must see every operation."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
-    if torch.compiler.is_dynamo_compiling():  # the kernels have forms of their own for it
+    if torch.compiler.is_dynamo_compiling():  # the kernels have variants that torch.compile can trace
         return False
     return torch._C._is_tracing() or _in_tracing_mode()
 
 
 def _in_tracing_mode() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, TRACING_MODES))
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    return any(torch._C._get_dispatch_mode(mode) for mode in TRACING_MODES)
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Whether Python may read the tensor's values: not of meta or fake ones, nor under vmap or make_fx."""
+    """Whether Python may read the values. It may not for a meta or fake tensor, or under vmap or make_fx."""
     if torch.compiler.is_compiling():
         return True
     if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor) or _in_tracing_mode():
         return False
-    return not any(level.key() == TransformType.Vmap for level in get_interpreter_stack() or ())
+    transforms = get_interpreter_stack() or ()
+    return not any(transform.key() == TransformType.Vmap for transform in transforms)

@@ -2,13 +2,12 @@
 
 import importlib.util
 import os
-import warnings
 
 import torch
 from torch import Tensor
 
 from moe_lightning.devices.cards import is_before_ampere
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.errors import UserError, warn
 from moe_lightning.kernels.feedforward import FeedForwardWeights
 from moe_lightning.kernels.grouped import grouped_mm_experts, sorted_experts, supports_grouped_mm
 from moe_lightning.kernels.native import experts as native
@@ -50,7 +49,9 @@ def unsupported_reason(
     if name == "triton":
         if not HAS_TRITON:
             return "needs the extra moe-lightning[triton]"
-        return None if device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1" else "needs a GPU"
+        if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+            return "needs a GPU"
+        return None
     if device.type not in ("cpu", "cuda"):
         return f"does not run on {device.type}"
     if not supports_grouped_mm(networks.w_out, dtype):
@@ -61,24 +62,30 @@ def unsupported_reason(
 
 
 def grouped_mm_drawback(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why grouped_mm would be slow on this GPU, if it would."""
     if torch.cuda.get_device_capability(device)[0] not in GROUPED_MM_MAJORS:
         return "is fast only on Hopper and Blackwell data-centre cards"
-    return None if dtype == torch.bfloat16 else "is fast only in bfloat16 (trainer.precision=bf16-mixed)"
+    if dtype != torch.bfloat16:
+        return "is fast only in bfloat16 (trainer.precision=bf16-mixed)"
+    return None
 
 
 def grouped_mm_obstacle(device: torch.device, dtype: torch.dtype, networks: FeedForwardWeights) -> str | None:
+    """Why `auto` does not choose grouped_mm on this GPU, if it does not."""
     return grouped_mm_drawback(device, dtype) or unsupported_reason("grouped_mm", device, dtype, networks)
 
 
 def decide(
     requested: str, device: torch.device, dtype: torch.dtype, networks: FeedForwardWeights
 ) -> tuple[str, str | None]:
-    """The path, and if it is not the one asked for, why."""
+    """The path that will run, and a sentence that says why if it is not the one asked for."""
     if requested == "auto":
-        is_fast = device.type == "cuda" and not grouped_mm_obstacle(device, dtype, networks)
-        return "grouped_mm" if is_fast else "sorted", None
+        if device.type == "cuda" and grouped_mm_obstacle(device, dtype, networks) is None:
+            return "grouped_mm", None
+        return "sorted", None
     check_backend(requested)
-    if reason := unsupported_reason(requested, device, dtype, networks):
+    reason = unsupported_reason(requested, device, dtype, networks)
+    if reason is not None:
         name, _ = decide("auto", device, dtype, networks)
         return name, f"the {requested} back end {reason}, so the experts run on {name}"
     return requested, None
@@ -87,7 +94,7 @@ def decide(
 def advice(
     requested: str, device: torch.device, dtype: torch.dtype, networks: FeedForwardWeights
 ) -> str | None:
-    """What would train faster on this very card, if anything would."""
+    """What would train faster on this card, if anything would."""
     if device.type == "mps":  # pytorch issue 181213
         return (
             "Apple's GPU keeps a graph for each size of an expert's batch, so memory grows as the run goes. "
@@ -97,10 +104,11 @@ def advice(
         return None
     if requested == "triton" and is_before_ampere(device):
         return "the triton back end uses no tensor cores on this card, and model.backend=auto does"
-    if requested == "grouped_mm" and (drawback := grouped_mm_drawback(device, dtype)):
-        return f"the grouped_mm back end {drawback}"
+    if requested == "grouped_mm":
+        drawback = grouped_mm_drawback(device, dtype)
+        return None if drawback is None else f"the grouped_mm back end {drawback}"
     obstacle = grouped_mm_obstacle(device, dtype, networks)
-    if requested != "auto" or not obstacle or is_before_ampere(device):
+    if requested != "auto" or obstacle is None or is_before_ampere(device):
         return None
     slow = f"the grouped_mm back end {obstacle}, so the experts run on sorted, which waits for the GPU"
     if unsupported_reason("triton", device, dtype, networks):
@@ -111,13 +119,15 @@ def advice(
 def choose_backend(
     requested: str, device: torch.device, dtype: torch.dtype, networks: FeedForwardWeights
 ) -> str:
-    """The path that `requested` comes to for these experts, with products in `dtype` on `device`.
+    """The path that will run these experts, with products in `dtype` on `device`.
 
-    For the start of training: it warns if that is not the one asked for, or a slow one.
+    Call it at the start of training. It warns if that path is not the one asked for, or is slow.
     """
     name, complaint = decide(requested, device, dtype, networks)
-    if complaint := complaint or advice(requested, device, dtype, networks):
-        warnings.warn(complaint, SetupWarning, stacklevel=1)
+    if complaint is None:
+        complaint = advice(requested, device, dtype, networks)
+    if complaint is not None:
+        warn(complaint)
     return name
 
 
@@ -130,9 +140,7 @@ def run_experts(
     empty: Tensor | None = None,
 ) -> Tensor:
     """`Experts.forward` on any back end but the reference."""
-    if not (
-        x.ndim == experts.ndim == 2 and experts.shape == weights.shape and x.shape[0] == experts.shape[0]
-    ):
+    if x.ndim != 2 or experts.ndim != 2 or experts.shape != weights.shape or x.shape[0] != experts.shape[0]:
         raise IndexError(
             f"inputs of {list(x.shape)} need experts and weights of [tokens, top_k], "
             f"not {list(experts.shape)} and {list(weights.shape)}"
@@ -140,8 +148,8 @@ def run_experts(
     dtype = product_dtype(x)
     name, complaint = decide(requested, x.device, dtype, networks)
     if complaint and not torch.compiler.is_compiling():
-        warnings.warn(complaint, SetupWarning, stacklevel=1)
-    if name == "sorted" and native.supports(x, networks):  # under autocast it rounds as it reads
+        warn(complaint)
+    if name == "sorted" and native.supports(x, networks):  # it needs no cast under autocast
         return native.native_experts(x, experts, weights, networks, empty)
     if x.dtype == dtype:
         return KERNELS[name](x, experts, weights, networks.to(dtype), empty)
@@ -152,14 +160,14 @@ def run_experts(
 def run_filled_slots(
     requested: str, x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights, empty: Tensor
 ) -> Tensor:
-    """`run_experts` where slots may be empty. On a GPU it waits, to learn how many are."""
-    count = int(empty.sum())
-    if count == 0:
+    """`run_experts` where slots may be empty. On a GPU it waits for the device, to count them."""
+    empty_slots = int(empty.sum())
+    if empty_slots == 0:
         return run_experts(requested, x, experts, weights, networks)
-    weights = weights.masked_fill(empty, 0.0)  # what the kernels make of an empty slot's gradient ends here
-    if count == empty.numel():  # the kernels need a row, and the experts their gradients of zero
+    weights = weights.masked_fill(empty, 0.0)  # this discards the kernels' gradient for an empty slot
+    if empty_slots == empty.numel():  # the kernels need at least one row, and the experts a gradient of zero
         empty = empty.clone()
         empty[0, 0] = False
-    if len(x) == 1:  # decoding, whose kernels sort nothing
+    if len(x) == 1:  # the kernels for one token do not sort, so they cannot skip empty slots
         return run_experts(requested, x, experts[~empty][None], weights[~empty][None], networks)
     return run_experts(requested, x, experts, weights, networks, empty)

@@ -1,5 +1,4 @@
-"""The head and the language-model loss as one operation, so that a large vocabulary's logits need never
-exist all at once."""
+"""The head and the loss as one operation, so that a large vocabulary's logits never exist all at once."""
 
 from typing import Literal
 
@@ -10,15 +9,17 @@ from torch import Tensor
 from moe_lightning.kernels.autograd import Context, first_order
 from moe_lightning.kernels.native import linear as native
 from moe_lightning.kernels.opaque import opaque
-from moe_lightning.kernels.precision import product_dtype
+from moe_lightning.kernels.precision import at_least_float32, product_dtype
 
 IGNORED = -100
-CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS = 2**23, 2**26
-MIN_CHUNK_TOKENS = 128  # each chunk reads the whole head, which fewer tokens would not repay
+CPU_CHUNK_LOGITS = 2**23
+GPU_CHUNK_LOGITS = 2**26
+MIN_CHUNK_TOKENS = 128  # each chunk reads the whole head, which is too costly for fewer tokens
 
 
 def chunk_tokens(weight: Tensor) -> int:
-    return max(MIN_CHUNK_TOKENS, (CPU_CHUNK_LOGITS if weight.is_cpu else GPU_CHUNK_LOGITS) // len(weight))
+    chunk_logits = CPU_CHUNK_LOGITS if weight.is_cpu else GPU_CHUNK_LOGITS
+    return max(MIN_CHUNK_TOKENS, chunk_logits // len(weight))
 
 
 def empty_results(
@@ -29,15 +30,20 @@ def empty_results(
     scales: Tensor | None,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    shapes = [targets.shape] + ([] if scales is None else [hidden.shape, weight.shape, weight.shape[:1]])
-    return [hidden.new_zeros(s, dtype=torch.promote_types(dtype, torch.float32)) for s in shapes]
+    shapes = [targets.shape]
+    if scales is not None:
+        shapes += [hidden.shape, weight.shape, weight.shape[:1]]
+    return [hidden.new_zeros(shape, dtype=at_least_float32(dtype)) for shape in shapes]
 
 
 def torch_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, add_to: Tensor | None = None) -> Tensor:
-    a, b = a.to(dtype), b.to(dtype)
+    a = a.to(dtype)
+    b = b.to(dtype)
     if add_to is None:
         return a @ b
-    return add_to.addmm_(a, b) if add_to.dtype == dtype else add_to.add_(a @ b)
+    if add_to.dtype == dtype:
+        return add_to.addmm_(a, b)
+    return add_to.add_(a @ b)
 
 
 @opaque(empty_results)
@@ -49,45 +55,53 @@ def chunked_losses(
     scales: Tensor | None,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    """Each token's loss. With `scales`, also the gradients of `scales @ losses` in the first three.
+    """Each token's loss, with products in `dtype`.
 
-    The products are in `dtype`.
+    With `scales`, the gradients of `scales @ losses` with respect to `hidden`, `weight` and `bias` follow.
     """
     losses, *grads = empty_results(hidden, weight, bias, targets, scales, dtype)
     size = chunk_tokens(weight)
-    is_native = native.supports(hidden[:size], weight, dtype)
-    # The kernel rounds as it reads, and sums in float32, which saves every copy of the head.
-    matmul, stored = (native.matmul, torch.float32) if is_native else (torch_matmul, dtype)
+    if native.supports(hidden[:size], weight, dtype):
+        # The kernel rounds as it reads, and sums in float32, so the head needs no copy.
+        matmul = native.matmul
+        stored = torch.float32
+    else:
+        matmul = torch_matmul
+        stored = dtype
     weight = weight.to(stored)
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
-        x, wanted = hidden[chunk], targets[chunk]
+        x = hidden[chunk]
+        chunk_targets = targets[chunk]
         logits = matmul(x, weight.T, dtype).to(losses.dtype)
-        log_probs = torch.log_softmax(logits if bias is None else logits.add_(bias), -1, out=logits)
-        losses[chunk] = F.nll_loss(log_probs, wanted, reduction="none")
+        if bias is not None:
+            logits.add_(bias)
+        log_probs = torch.log_softmax(logits, -1, out=logits)
+        losses[chunk] = F.nll_loss(log_probs, chunk_targets, reduction="none")
         if scales is None:
             continue
         d_hidden, d_weight, d_bias = grads
-        # The gradient in the logits is softmax - one_hot. The scales go on the narrow side of each product.
-        scale = (scales[chunk] * (wanted != IGNORED))[:, None]
-        d_logits = log_probs.exp_().scatter_add_(1, wanted.clamp(min=0)[:, None], -torch.ones_like(scale))
+        # The logits' gradient is softmax - one_hot. The scales multiply the narrow side of each product.
+        scale = scales[chunk].masked_fill(chunk_targets == IGNORED, 0.0)[:, None]
+        target_columns = chunk_targets.clamp(min=0)[:, None]
+        d_logits = log_probs.exp_().scatter_add_(1, target_columns, -torch.ones_like(scale))
         if bias is not None:
             d_bias += (d_logits * scale).sum(0)
         d_logits = d_logits.to(stored)
         d_hidden[chunk] = matmul(d_logits, weight, dtype) * scale
         matmul(d_logits.T, x * scale, dtype, d_weight)
-        del logits, log_probs, d_logits  # so that the next chunk's can take their place
+        del logits, log_probs, d_logits  # so that the next chunk can reuse their memory
     return [losses, *grads]
 
 
 class SummedLoss(torch.autograd.Function):
-    """All tokens count alike, so the gradients can be had while each chunk's logits are at hand."""
+    """The sum of the losses. All tokens weigh the same, so the forward pass computes the gradients too."""
 
     @staticmethod
     def forward(
         ctx: Context, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        ones = torch.ones_like(targets, dtype=torch.promote_types(dtype, torch.float32))
+        ones = torch.ones_like(targets, dtype=at_least_float32(dtype))
         losses, d_hidden, d_weight, d_bias = chunked_losses(hidden, weight, bias, targets, ones, dtype)
         ctx.save_for_backward(d_hidden, d_weight, None if bias is None else d_bias)
         return losses.sum()
@@ -95,11 +109,14 @@ class SummedLoss(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if kept is None else kept * grad for kept in ctx.saved_tensors), None, None
+        d_hidden, d_weight, d_bias = ctx.saved_tensors
+        if d_bias is not None:
+            d_bias = d_bias * grad
+        return d_hidden * grad, d_weight * grad, d_bias, None, None
 
 
 class TokenLosses(torch.autograd.Function):
-    """What each token counts for is known only on the way back, which computes the logits again."""
+    """Each token's loss. Only the backward pass knows their weights, so it computes the logits again."""
 
     @staticmethod
     def forward(
@@ -121,9 +138,9 @@ def chunked_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, reduction: Literal["mean", "none"]
 ) -> Tensor:
     """Cross-entropy, in at least float32, of `hidden @ weight.T + bias`. Targets of -100 are ignored."""
-    wanted = targets.flatten()
-    arguments = hidden.flatten(0, -2), weight, bias, wanted, product_dtype(hidden)
+    flat_targets = targets.flatten()
+    arguments = (hidden.flatten(0, -2), weight, bias, flat_targets, product_dtype(hidden))
     if reduction == "none":
         return TokenLosses.apply(*arguments).view_as(targets)
     total = SummedLoss.apply(*arguments) if torch.is_grad_enabled() else TokenLosses.apply(*arguments).sum()
-    return total / (wanted != IGNORED).sum()
+    return total / (flat_targets != IGNORED).sum()

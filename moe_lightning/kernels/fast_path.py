@@ -1,7 +1,6 @@
 """Lets a kernel run in a method's place, but only while it computes what that method says."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar, cast
@@ -9,7 +8,7 @@ from typing import Any, ClassVar, TypeVar, cast
 import torch
 from torch import nn
 
-from moe_lightning.errors import SetupWarning
+from moe_lightning.errors import warn
 from moe_lightning.kernels.autograd import is_transformed
 from moe_lightning.kernels.backends import check_backend
 from moe_lightning.kernels.fingerprint import fingerprint
@@ -20,13 +19,13 @@ Method = TypeVar("Method", bound=Function)
 # The `fingerprint` of the code that each kernel was written for. After an edit of that code, the method runs
 # as it is written. Once the kernel computes the same again, enter the new value, which the warning gives.
 WRITTEN_FOR = {
-    "Attention.attend": "f8262ab4",
+    "Attention.attend": "f207c23a",
     "Attention.forward": "60cd1c42",
     "CausalLM.cross_entropy": "6c20268b",
-    "Experts.forward": "fc03141f",
-    "FeedForward.forward": "2fb14751",
-    "MuonWithAdamW.update_matrices": "56db239e",
-    "RMSNorm.forward": "94efd7c5",
+    "Experts.forward": "a9d70fe1",
+    "FeedForward.forward": "85c1a303",
+    "MuonWithAdamW.update_matrices": "0e0bf22f",
+    "RMSNorm.forward": "16ad8a72",
 }
 # The `forward` methods that a kernel knows how to compute without calling them.
 KNOWN_FORWARDS: set[Function] = {nn.Linear.forward}
@@ -183,8 +182,7 @@ def may_use_kernel(owner: HasFastPaths, path: FastPath) -> bool:
         return True
     owner.record_bypass(path.name, reason)
     if path.is_edited and is_eager:
-        message = (
+        warn(
             f"{path.name} has been edited ({path.fingerprint}), so it runs as written, without its fast path"
         )
-        warnings.warn(message, SetupWarning, stacklevel=1)
     return False

@@ -19,15 +19,24 @@ class FeedForwardWeights(NamedTuple):
     hidden_dropout: float = 0.0
     output_dropout: float = 0.0
 
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> "FeedForwardWeights":
+        return FeedForwardWeights(
+            w_in=function(self.w_in),
+            w_out=function(self.w_out),
+            b_in=None if self.b_in is None else function(self.b_in),
+            b_out=None if self.b_out is None else function(self.b_out),
+            activation=self.activation,
+            hidden_dropout=self.hidden_dropout,
+            output_dropout=self.output_dropout,
+        )
+
     def expert(self, index: int) -> "FeedForwardWeights":
-        b_in, b_out = (b if b is None else b[index] for b in (self.b_in, self.b_out))
-        return FeedForwardWeights(self.w_in[index], self.w_out[index], b_in, b_out, *self[4:])
+        return self.map_tensors(lambda stack: stack[index])
 
     def to(self, dtype: torch.dtype) -> "FeedForwardWeights":
         if self.w_in.dtype == dtype:
             return self
-        b_in, b_out = (b if b is None else b.to(dtype) for b in (self.b_in, self.b_out))
-        return FeedForwardWeights(self.w_in.to(dtype), self.w_out.to(dtype), b_in, b_out, *self[4:])
+        return self.map_tensors(lambda tensor: tensor.to(dtype))
 
 
 def activate(h: Tensor, activation: str) -> Tensor:
@@ -40,7 +49,7 @@ def activate(h: Tensor, activation: str) -> Tensor:
 def grouped_feed_forward(
     x: Tensor, network: FeedForwardWeights, linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
 ) -> Tensor:
-    """`linear` is a product over groups of rows."""
+    """The networks on rows sorted by expert. `linear` multiplies each row by its expert's matrix."""
     h = activate(linear(x, network.w_in, network.b_in), network.activation)
     if network.hidden_dropout:
         h = F.dropout(h, network.hidden_dropout)

@@ -17,17 +17,17 @@ def supports_grouped_mm(w_out: Tensor, dtype: torch.dtype) -> bool:
     return dtype != torch.float64 and all(size * dtype.itemsize % 16 == 0 for size in w_out.shape[1:])
 
 
-def empty_product(a: Tensor, b: Tensor, ends: Tensor, native: bool) -> Tensor:
+def empty_product(a: Tensor, b: Tensor, ends: Tensor, use_grouped_mm: bool) -> Tensor:
     stack = (len(ends),) if b.ndim == 2 else ()
     return a.new_empty(*stack, a.shape[0], b.shape[-1])
 
 
 @opaque(empty_product)
-def grouped_product(a: Tensor, b: Tensor, ends: Tensor, native: bool) -> Tensor:
+def grouped_product(a: Tensor, b: Tensor, ends: Tensor, use_grouped_mm: bool) -> Tensor:
     """[rows, m] x [experts, m, n] -> [rows, n], or [m, rows] x [rows, n] -> [experts, m, n]."""
-    if native and a.numel():
+    if use_grouped_mm and a.numel():
         return F.grouped_mm(a, b, offs=ends)
-    out = empty_product(a, b, ends, native)
+    out = empty_product(a, b, ends, use_grouped_mm)
     for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
         if b.ndim == 2:
             torch.mm(a[:, start:end], b[start:end], out=out[expert])
@@ -37,13 +37,13 @@ def grouped_product(a: Tensor, b: Tensor, ends: Tensor, native: bool) -> Tensor:
 
 
 class GroupedLinear(torch.autograd.Function):
-    """Left to autograd, each expert's slice of the stack would get a gradient as large as the stack."""
+    """A grouped product with its own gradient. Autograd would make one of the stack's size for each expert."""
 
     @staticmethod
-    def forward(ctx: Context, x: Tensor, matrices: Tensor, ends: Tensor, native: bool) -> Tensor:
+    def forward(ctx: Context, x: Tensor, matrices: Tensor, ends: Tensor, use_grouped_mm: bool) -> Tensor:
         ctx.save_for_backward(x, matrices, ends)
-        ctx.settings = native
-        return grouped_product(x, matrices.mT, ends, native)
+        ctx.settings = use_grouped_mm
+        return grouped_product(x, matrices.mT, ends, use_grouped_mm)
 
     @staticmethod
     @first_order
@@ -60,46 +60,52 @@ def grouped_experts(
     weights: Tensor,
     networks: FeedForwardWeights,
     empty: Tensor | None,
-    native: bool,
+    use_grouped_mm: bool,
 ) -> Tensor:
-    """With `native` the products are torch's `grouped_mm`; without, one `mm` for each expert."""
-    assignments, tokens, rows, ends, filled = sort_by_expert(experts, len(networks.w_in), empty)
+    """The products are torch's `grouped_mm`, or else one `mm` for each expert."""
+    sorting = sort_by_expert(experts, len(networks.w_in), empty)
 
     def linear(inputs: Tensor, matrices: Tensor, biases: Tensor | None) -> Tensor:
-        y = GroupedLinear.apply(inputs, matrices.contiguous(), ends, native)
-        return y if biases is None else y + F.embedding(experts.flatten()[assignments], biases)
+        y = GroupedLinear.apply(inputs, matrices.contiguous(), sorting.ends, use_grouped_mm)
+        if biases is None:
+            return y
+        row_experts = experts.flatten()[sorting.assignments]
+        return y + F.embedding(row_experts, biases)
 
-    computed = grouped_feed_forward(Dispatch.apply(x, tokens, rows, filled), networks, linear)
-    return Combine.apply(computed, weights, assignments, tokens, rows)
+    rows = Dispatch.apply(x, sorting.tokens, sorting.rows, sorting.filled)
+    computed = grouped_feed_forward(rows, networks, linear)
+    return Combine.apply(computed, weights, sorting.assignments, sorting.tokens, sorting.rows)
 
 
 def lone_token_experts(x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights) -> Tensor:
-    """In decoding there is nothing to sort, and no call to make for the experts that were not chosen."""
+    """Decode one token. There is nothing to sort, and the experts that were not chosen cost nothing."""
     check_experts(experts, len(networks.w_in))
-    (chosen,), (shares,), token = experts.tolist(), weights.tolist(), x[0]
-    h = torch.stack([networks.w_in[e].mv(token) for e in chosen])
+    chosen = experts.tolist()[0]
+    gates = weights.tolist()[0]
+    token = x[0]
+    h = torch.stack([networks.w_in[expert].mv(token) for expert in chosen])
     if networks.b_in is not None:
         h += networks.b_in[chosen]
     y = torch.zeros_like(token)
     h = activate(h, networks.activation)
-    for e, share, hidden in zip(chosen, shares, h.unbind(), strict=True):
-        y.addmv_(networks.w_out[e], hidden, alpha=share)
+    for expert, gate, hidden in zip(chosen, gates, h.unbind(), strict=True):
+        y.addmv_(networks.w_out[expert], hidden, alpha=gate)
         if networks.b_out is not None:
-            y.add_(networks.b_out[e], alpha=share)
+            y.add_(networks.b_out[expert], alpha=gate)
     return y[None]
 
 
 def sorted_experts(
     x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights, empty: Tensor | None = None
 ) -> Tensor:
-    """For any device, dtype and width."""
-    plain = not (torch.is_grad_enabled() or networks.hidden_dropout or networks.output_dropout)
-    if plain and not torch.compiler.is_compiling() and x.shape[0] == 1:
+    """The path that works for any device, dtype and width."""
+    is_training = torch.is_grad_enabled() or networks.hidden_dropout or networks.output_dropout
+    if not is_training and not torch.compiler.is_compiling() and x.shape[0] == 1:
         return lone_token_experts(x, experts, weights, networks)
-    return grouped_experts(x, experts, weights, networks, empty, native=False)
+    return grouped_experts(x, experts, weights, networks, empty, use_grouped_mm=False)
 
 
 def grouped_mm_experts(
     x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights, empty: Tensor | None = None
 ) -> Tensor:
-    return grouped_experts(x, experts, weights, networks, empty, native=True)
+    return grouped_experts(x, experts, weights, networks, empty, use_grouped_mm=True)

@@ -1,5 +1,6 @@
 """Muon's update on a CPU, where iterating on the Gram matrix saves most of the products."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +13,14 @@ from moe_lightning.shards import local, local_rows, whole
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 # A Gram matrix squares the condition number. Over all five steps float32 would lose 4 digits, so it is
 # formed anew after the second.
-GRAM_STEPS = (2, 3)
+FIRST_STEPS = 2
+LAST_STEPS = 3
 SMALLEST_NORM = 1e-7
-GRAM_ELEMENTS_PER_THREAD = 2**17  # batches of this size share their calls, and still stay near the cache
+GRAM_ELEMENTS_PER_THREAD = 2**17  # a batch of this size needs few calls, and still nearly fits the cache
 
 
 def gram_steps(gram: Tensor, steps: int, normalize: bool) -> Tensor:
-    """From `x @ x.mT`, the square `q` for which `q @ x` is x after that many steps of `orthogonalize`.
+    """Given `x @ x.mT`, return the square `q` for which `q @ x` is x after `steps` steps of `orthogonalize`.
 
     Each step multiplies x by a polynomial of its Gram matrix, so the steps can run on that matrix alone
     without touching the long side of x.
@@ -31,7 +33,7 @@ def gram_steps(gram: Tensor, steps: int, normalize: bool) -> Tensor:
     for step in range(steps):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        q = torch.bmm(factor, q) if step else factor
+        q = factor if step == 0 else torch.bmm(factor, q)
         if step < steps - 1:
             gram = torch.bmm(torch.bmm(factor, gram), factor)
     return q.mul_(squared_norm.rsqrt_()) if normalize else q
@@ -50,45 +52,65 @@ class Update(NamedTuple):
     def tall(self) -> bool:
         return self.direction.shape[1] > self.direction.shape[2]
 
+    def factors(self, q: Tensor) -> tuple[Tensor, Tensor]:
+        """The left and right factors of the product that applies `q` to the direction's short side."""
+        return (self.direction, q) if self.tall else (q, self.direction)
+
+
+def batched_gram_steps(updates: list[Update], steps: int, normalize: bool) -> Sequence[Tensor]:
+    """`gram_steps` for each update. Their short sides are equal, so all go through it as one batch."""
+    wide = [update.direction.mT if update.tall else update.direction for update in updates]
+    grams = torch.cat([torch.bmm(x, x.mT) for x in wide])
+    return gram_steps(grams, steps, normalize).split([len(x) for x in wide])
+
 
 def apply_through_grams(updates: list[Update]) -> None:
-    """Their short sides are equal, so all go through the iteration as one batch."""
-    directions = [u.direction for u in updates]
-    for last, steps in zip((False, True), GRAM_STEPS, strict=True):
-        wide = [x.mT if u.tall else x for u, x in zip(updates, directions, strict=True)]
-        factors = gram_steps(torch.cat([torch.bmm(x, x.mT) for x in wide]), steps, normalize=not last)
-        for i, (u, q) in enumerate(zip(updates, factors.split([len(x) for x in wide]), strict=True)):
-            left, right = (directions[i], q) if u.tall else (q, directions[i])
-            if last:
-                u.weights.baddbmm_(left[:, u.rows], right, beta=u.decay, alpha=-u.rate)
-            else:
-                directions[i] = torch.bmm(left, right)
+    halfway = []
+    for update, q in zip(updates, batched_gram_steps(updates, FIRST_STEPS, normalize=True), strict=True):
+        halfway.append(update._replace(direction=torch.bmm(*update.factors(q))))
+    for update, q in zip(halfway, batched_gram_steps(halfway, LAST_STEPS, normalize=False), strict=True):
+        left, right = update.factors(q)
+        update.weights.baddbmm_(left[:, update.rows], right, beta=update.decay, alpha=-update.rate)
+
+
+def gains_from_grams(parameter: Tensor) -> bool:
+    """A nearly square matrix saves no products, and fewer than 32 bits would lose too many digits."""
+    short, long = sorted(parameter.shape[-2:])
+    return parameter.is_cpu and parameter.dtype.itemsize >= 4 and 2 * long > 3 * short
 
 
 def fast_muon(optimizer: Muon, group: dict[str, Any], parameters: list[Tensor]) -> None:
-    beta, decay = group["momentum"], 1 - group["lr"] * group["weight_decay"]
-    compiled: list[tuple[Tensor, Tensor, Tensor, float]] = []
-    waiting: dict[int, list[Update]] = {}
-    for p in parameters:
-        grad, momentum, (short, long) = p.grad, optimizer.state[p]["momentum"], sorted(p.shape[-2:])
+    beta = group["momentum"]
+    decay = 1 - group["lr"] * group["weight_decay"]
+    for_native_kernel: list[native.Parameter] = []
+    batches: dict[int, list[Update]] = {}  # by the matrices' short side
+    for parameter in parameters:
+        grad = parameter.grad
         assert grad is not None
-        rate = group["lr"] * max(1, p.shape[-2] / p.shape[-1]) ** 0.5
-        if native.supports(p, grad, momentum):
-            compiled.append((p, grad, momentum, rate))
+        momentum = optimizer.state[parameter]["momentum"]
+        rows, columns = parameter.shape[-2:]
+        rate = group["lr"] * max(1, rows / columns) ** 0.5
+        if native.supports(parameter, grad, momentum):
+            for_native_kernel.append(native.Parameter(parameter, grad, momentum, rate))
             continue
-        if not (p.is_cpu and p.dtype.itemsize >= 4 and 2 * long > 3 * short):
-            optimizer.update_matrix(group, p)
+        if not gains_from_grams(parameter):
+            optimizer.update_matrix(group, parameter)
             continue
-        direction = grad.lerp(momentum.lerp_(grad, 1 - beta), beta)
-        if p.ndim == 3:
-            update = Update(local(p), local(direction), slice(None), decay, rate)
+
+        momentum.lerp_(grad, 1 - beta)
+        direction = grad.lerp(momentum, beta)
+        if parameter.ndim == 3:
+            update = Update(local(parameter), local(direction), slice(None), decay, rate)
         else:
-            update = Update(local(p)[None], whole(direction)[None], local_rows(p), decay, rate)
-        waiting.setdefault(short, []).append(update)
-        elements = sum(len(u.direction) for u in waiting[short]) * short**2
-        if elements >= GRAM_ELEMENTS_PER_THREAD * torch.get_num_threads():
-            apply_through_grams(waiting.pop(short))
-    for updates in waiting.values():
+            update = Update(
+                local(parameter)[None], whole(direction)[None], local_rows(parameter), decay, rate
+            )
+        side = min(rows, columns)
+        batches.setdefault(side, []).append(update)
+        matrices = sum(len(waiting.direction) for waiting in batches[side])
+        if matrices * side**2 >= GRAM_ELEMENTS_PER_THREAD * torch.get_num_threads():
+            apply_through_grams(batches.pop(side))
+    for updates in batches.values():
         apply_through_grams(updates)
-    if compiled:
-        native.native_muon(compiled, beta, decay)
+    if for_native_kernel:
+        native.native_muon(for_native_kernel, beta, decay)

@@ -10,7 +10,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def opaque(shapes: Callable[..., Any]) -> Callable[[Function], Function]:
-    """To the compiler the function is one operator, whose results are shaped like those of `shapes`.
+    """Make the function one operator for the compiler, with results shaped like those of `shapes`.
 
     Eager code calls it directly, and does not pay for the dispatcher.
     """

@@ -26,7 +26,7 @@ from moe_lightning.kernels.native import linear as native_linear
 from moe_lightning.kernels.native.attention import QKNorm
 from moe_lightning.kernels.native.library import applies
 from moe_lightning.kernels.native.norm import native_norm
-from moe_lightning.kernels.precision import product_dtype
+from moe_lightning.kernels.precision import at_least_float32, product_dtype
 
 
 def may_skip(module: nn.Module, name: str, owner: Recorder, method: str) -> bool:
@@ -141,7 +141,7 @@ def fast_norm(norm: RMSNorm, x: Tensor) -> Tensor:
         return NotImplemented
     if applies(x, weight):
         return native_norm(x, weight, norm.eps)
-    exact = torch.promote_types(x.dtype, torch.float32)
+    exact = at_least_float32(x.dtype)
     return F.rms_norm(x.to(exact), weight.shape, weight.to(exact), norm.eps).to(x.dtype)
 
 

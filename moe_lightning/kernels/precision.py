@@ -14,7 +14,11 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:
-    """Costs nothing where autocast is off already, which shows in decoding."""
-    device = x.device.type
-    active = not x.is_meta and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if active else nullcontext()
+    """Turn autocast off. Where it is off already this does nothing, which makes decoding faster."""
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return torch.autocast(x.device.type, enabled=False)
+    return nullcontext()
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

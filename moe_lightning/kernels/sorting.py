@@ -1,6 +1,6 @@
 """Takes tokens to rows that are sorted by expert, and back.
 
-Each way, and each way's gradient, is a gather. With no atomic sums, every run gives the same bits.
+Both directions and their gradients are gathers. With no atomic sums, every run gives the same bits.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_lightning.kernels.autograd import Context, first_order, has_values
+from moe_lightning.kernels.precision import at_least_float32
 
 
 class Sorting(NamedTuple):
@@ -20,20 +21,19 @@ class Sorting(NamedTuple):
     tokens: Tensor  # [rows], its token
     rows: Tensor  # [tokens, top_k], each assignment's row
     ends: Tensor  # [experts], int32, where each expert's rows end
-    filled: Tensor | None = None  # [tokens, top_k]. Where false, `rows` has any row: give that a weight of 0
+    filled: Tensor | None = None  # [tokens, top_k]. Where it is false, weigh the entry of `rows` by 0
 
     def without_last_expert(self) -> "Sorting":
-        """The empty slots were sorted as one more expert. On a GPU this waits, to learn their number."""
+        """Drop the empty slots, which were sorted as one more expert. On a GPU this waits for the device."""
         count = int(self.ends[-2])
         filled = self.rows < count
-        return Sorting(
-            self.assignments[:count], self.tokens[:count], self.rows * filled, self.ends[:-1], filled
-        )
+        rows = self.rows.masked_fill(~filled, 0)
+        return Sorting(self.assignments[:count], self.tokens[:count], rows, self.ends[:-1], filled)
 
 
 def check_experts(experts: Tensor, count: int, least: int = 0) -> None:
-    """A GPU is not waited for: there a bad index fails a later operation."""
-    if not (experts.numel() and has_values(experts)):
+    """Refuse an index out of range. On a GPU this does not wait, so a later operation raises the error."""
+    if not experts.numel() or not has_values(experts):
         return
     lowest, highest = experts.aminmax()
     message = (
@@ -49,43 +49,62 @@ def sort_by_expert(experts: Tensor, num_experts: int, empty: Tensor | None = Non
     """Without `empty`, it reads nothing back from a GPU."""
     check_experts(experts, num_experts)
     if empty is not None:
-        return sort_by_expert(
-            experts.long().masked_fill(empty, num_experts), num_experts + 1
-        ).without_last_expert()
+        with_empty = experts.long().masked_fill(empty, num_experts)
+        return sort_by_expert(with_empty, num_experts + 1).without_last_expert()
     if experts.is_cpu and not torch.compiler.is_compiling():
-        # numpy sorts short integers by radix, several times as fast as torch does.
-        chosen = experts.numpy().astype(np.min_scalar_type(num_experts)).ravel()
-        by_expert = chosen.argsort(kind="stable")
-        places = np.empty_like(by_expert)
-        places[by_expert] = np.arange(len(chosen))
-        totals = np.bincount(chosen, minlength=num_experts).cumsum(dtype=np.int32)
-        arrays = by_expert, by_expert // experts.shape[1], places.reshape(experts.shape), totals
-        return Sorting(*map(torch.from_numpy, arrays))
-    ranked, order = experts.flatten().int().sort(stable=True)
-    rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-    names = torch.arange(num_experts, device=order.device, dtype=torch.int32)
-    ends = torch.searchsorted(ranked, names, right=True, out_int32=True)
-    return Sorting(order, order // experts.shape[1], rows.view(experts.shape), ends)
+        return sort_with_numpy(experts, num_experts)
+    device = experts.device
+    sorted_experts, assignments = experts.flatten().int().sort(stable=True)
+    rows = torch.empty_like(assignments).scatter_(
+        0, assignments, torch.arange(len(assignments), device=device)
+    )
+    all_experts = torch.arange(num_experts, device=device, dtype=torch.int32)
+    ends = torch.searchsorted(sorted_experts, all_experts, right=True, out_int32=True)
+    return Sorting(assignments, assignments // experts.shape[1], rows.view(experts.shape), ends)
+
+
+def sort_with_numpy(experts: Tensor, num_experts: int) -> Sorting:
+    """numpy sorts short integers by radix, several times as fast as torch does."""
+    chosen = experts.numpy().astype(np.min_scalar_type(num_experts)).ravel()
+    assignments = chosen.argsort(kind="stable")
+    rows = np.empty_like(assignments)
+    rows[assignments] = np.arange(len(chosen))
+    ends = np.bincount(chosen, minlength=num_experts).cumsum(dtype=np.int32)
+    return Sorting(
+        assignments=torch.from_numpy(assignments),
+        tokens=torch.from_numpy(assignments // experts.shape[1]),
+        rows=torch.from_numpy(rows.reshape(experts.shape)),
+        ends=torch.from_numpy(ends),
+    )
 
 
 def sum_rows(y: Tensor, rows: Tensor, weights: Tensor | None = None) -> Tensor:
     """out[t] = sum over k of weights[t, k] * y[rows[t, k]]"""
     if torch.compiler.is_compiling():
+        terms = y[rows]
+        if weights is not None:
+            terms = terms * weights[..., None]
         # Where a Function returns a cast that changes nothing, torch 2.11 compiles its gradient to zero.
-        return (y[rows] if weights is None else y[rows] * weights[..., None]).sum(1).to(y.dtype, copy=True)
-    # The same in one pass. Detached, it keeps nothing for a backward pass of its own.
-    weights = None if weights is None else weights.detach().to(y.dtype)
+        return terms.sum(1).to(y.dtype, copy=True)
+    # embedding_bag does the same in one pass. With detached inputs it saves nothing for a backward pass.
+    if weights is not None:
+        weights = weights.detach().to(y.dtype)
     return F.embedding_bag(rows, y.detach(), mode="sum", per_sample_weights=weights)
 
 
 def dot_rows(y: Tensor, rows: Tensor, grad: Tensor) -> Tensor:
     """out[t, k] = the dot product of y[rows[t, k]] and grad[t]"""
     if torch.compiler.is_compiling() or not y.is_cpu or not len(y):
-        return (y[rows] * grad[:, None]).sum(-1, dtype=torch.promote_types(y.dtype, torch.float32))
-    tokens, top_k = torch.arange(len(rows)), rows.shape[1]
-    return torch.ops.aten._embedding_bag_per_sample_weights_backward(
-        grad, y, rows.flatten(), tokens * top_k, torch.stack([tokens] * top_k, dim=1).flatten(), 0
-    ).view(rows.shape)
+        return (y[rows] * grad[:, None]).sum(-1, dtype=at_least_float32(y.dtype))
+    # This is the gradient of `sum_rows` with respect to its weights, which torch computes without a gather.
+    top_k = rows.shape[1]
+    tokens = torch.arange(len(rows))
+    offsets = tokens * top_k
+    assignment_tokens = torch.stack([tokens] * top_k, dim=1).flatten()
+    dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+        grad, y, rows.flatten(), offsets, assignment_tokens, 0
+    )
+    return dots.view(rows.shape)
 
 
 class Dispatch(torch.autograd.Function):
@@ -99,7 +118,8 @@ class Dispatch(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return sum_rows(grad, *ctx.saved_tensors), None, None, None
+        rows, filled = ctx.saved_tensors
+        return sum_rows(grad, rows, filled), None, None, None
 
 
 class Combine(torch.autograd.Function):
@@ -117,5 +137,7 @@ class Combine(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         y, weights, assignments, tokens, rows = ctx.saved_tensors
         grad = grad.contiguous()
-        d_y = sum_rows(grad, tokens[:, None], weights.flatten().index_select(0, assignments)[:, None])
-        return d_y, dot_rows(y, rows, grad).to(weights.dtype), None, None, None
+        row_weights = weights.flatten().index_select(0, assignments)
+        d_y = sum_rows(grad, tokens[:, None], row_weights[:, None])
+        d_weights = dot_rows(y, rows, grad).to(weights.dtype)
+        return d_y, d_weights, None, None, None

@@ -2,6 +2,8 @@
 
 No launch needs the experts' loads: each program reads them on the device, and finds its own rows.
 Widths are compile-time constants, so a model compiles each kernel once or twice, whatever the routing.
+K and N are the widths of a product's input and output, and BM, BN and BK the sizes of its blocks.
+PADDED_EXPERTS is the number of experts, rounded up to a power of two.
 """
 # mypy: disable-error-code="no-untyped-def"
 
@@ -11,14 +13,20 @@ import triton.language as tl
 
 @triton.jit
 def locate(
-    ends, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+    ends,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    N: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
 ):
-    """This program's expert, rows and columns. No block of rows spans two experts.
+    """This program's expert, its rows, which of those exist, and its columns. No block spans two experts.
 
-    The grid is large enough for any routing. A program that it has to spare gets an expert past the last.
+    The grid is large enough for any routing. A program with no work gets an expert past the last.
     """
-    block, columns = tl.program_id(0) // tl.cdiv(N, BN), tl.program_id(0) % tl.cdiv(N, BN)
-    slot = tl.arange(0, SLOTS)
+    block = tl.program_id(0) // tl.cdiv(N, BN)
+    column_block = tl.program_id(0) % tl.cdiv(N, BN)
+    slot = tl.arange(0, PADDED_EXPERTS)
     stops = tl.load(ends + slot, slot < EXPERTS, other=0)
     starts = tl.load(ends + slot - 1, (slot > 0) & (slot < EXPERTS), other=0)
     blocks = (stops - starts + BM - 1) // BM
@@ -27,7 +35,8 @@ def locate(
     first = tl.sum(tl.where(slot == expert, starts + (block - blocks_so_far + blocks) * BM, 0), 0)
     rows = first + tl.arange(0, BM)
     real = rows < tl.sum(tl.where(slot == expert, stops, 0), 0)
-    return expert.to(tl.int64), rows.to(tl.int64), real, columns * BN + tl.arange(0, BN)
+    columns = column_block * BN + tl.arange(0, BN)
+    return expert.to(tl.int64), rows.to(tl.int64), real, columns
 
 
 @triton.jit
@@ -49,31 +58,35 @@ def multiply(
 @triton.jit
 def value_and_slope(h, ACTIVATION: tl.constexpr):
     if ACTIVATION == "relu":
-        value, slope = tl.where(h < 0, 0.0, h), tl.where(h > 0, 1.0, 0.0)
+        value = tl.where(h < 0, 0.0, h)
+        slope = tl.where(h > 0, 1.0, 0.0)
     elif ACTIVATION == "gelu":
-        cdf = 0.5 + 0.5 * tl.erf(h * 0.7071067811865476)
-        value, slope = h * cdf, cdf + h * tl.exp(-0.5 * h * h) * 0.3989422804014327
+        cdf = 0.5 + 0.5 * tl.erf(h * 0.7071067811865476)  # 1 / sqrt(2)
+        value = h * cdf
+        slope = cdf + h * tl.exp(-0.5 * h * h) * 0.3989422804014327  # 1 / sqrt(2 pi)
     else:  # silu, alone or as SwiGLU's gate
         sigmoid = tl.sigmoid(h)
-        value, slope = h * sigmoid, sigmoid * (1 + h * (1 - sigmoid))
+        value = h * sigmoid
+        slope = sigmoid * (1 + h * (1 - sigmoid))
     return value, slope
 
 
 @triton.jit
 def hidden_forward(
     x, tokens, w_in, b_in, before, after, ends, ACTIVATION: tl.constexpr,
-    EXPERTS: tl.constexpr, SLOTS: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
+    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
     PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """Gather, first product, bias and activation. Stores the values `before` and `after` the activation."""
-    expert, rows, real, columns = locate(ends, EXPERTS, SLOTS, N, BM, BN)
+    expert, rows, real, columns = locate(ends, EXPERTS, PADDED_EXPERTS, N, BM, BN)
     if expert >= EXPERTS:
         return
     GATED: tl.constexpr = ACTIVATION == "swiglu"
     WIDE: tl.constexpr = 2 * N if GATED else N
     sources = tl.load(tokens + rows, real, other=0)
-    gate, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-    for start in range(0, K, BK):  # not `multiply` twice, which would gather x twice
+    gate = tl.zeros((BM, BN), tl.float32)
+    up = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, BK):  # calling `multiply` for both would gather x twice
         k = start + tl.arange(0, BK)
         left = tl.load(x + sources[:, None] * K + k[None, :], real[:, None] & (k < K)[None, :], other=0.0)
         right = w_in + (expert * WIDE + columns[None, :]) * K + k[:, None]
@@ -98,11 +111,11 @@ def hidden_forward(
 @triton.jit
 def hidden_backward(
     d_y, w_out, before, d_before, ends, ACTIVATION: tl.constexpr,
-    EXPERTS: tl.constexpr, SLOTS: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
+    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
     PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """Back through the second product and the activation."""
-    expert, rows, real, columns = locate(ends, EXPERTS, SLOTS, N, BM, BN)
+    """The backward pass of the second product and the activation."""
+    expert, rows, real, columns = locate(ends, EXPERTS, PADDED_EXPERTS, N, BM, BN)
     if expert >= EXPERTS:
         return
     GATED: tl.constexpr = ACTIVATION == "swiglu"
@@ -119,11 +132,11 @@ def hidden_backward(
 @triton.jit
 def row_product(
     a, w, bias, out, ends, TRANSPOSED: tl.constexpr,
-    EXPERTS: tl.constexpr, SLOTS: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
+    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
     PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """Each row of `a` times its expert's matrix, plus its bias."""
-    expert, rows, real, columns = locate(ends, EXPERTS, SLOTS, N, BM, BN)
+    expert, rows, real, columns = locate(ends, EXPERTS, PADDED_EXPERTS, N, BM, BN)
     if expert >= EXPERTS:
         return
     total = multiply(a, rows, real, w + expert * K * N, columns, K, N, TRANSPOSED, PRECISION, BM, BN, BK)
@@ -141,8 +154,10 @@ def weight_gradient(
     expert = tl.program_id(1)
     m = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
     n = tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
-    first, stop = tl.load(ends + expert - 1, expert > 0, other=0), tl.load(ends + expert)
-    total, bias_total = tl.zeros((BM, BN), tl.float32), tl.zeros((BM,), tl.float32)
+    first = tl.load(ends + expert - 1, expert > 0, other=0)
+    stop = tl.load(ends + expert)
+    total = tl.zeros((BM, BN), tl.float32)
+    bias_total = tl.zeros((BM,), tl.float32)
     for start in range(first, stop, BK):
         rows = (start + tl.arange(0, BK)).to(tl.int64)
         real = rows < stop

@@ -1,6 +1,7 @@
 """Plain data that decides the function a model computes."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,9 +9,25 @@ from moe_lightning.errors import require, require_positive
 
 DropoutSite = Literal["attention", "attention_output", "ffn_hidden", "ffn_output", "expert_output"]
 
-TWIN_TOLERANCE = 0.02
-FIXED_ROUTERS, VARYING_ROUTERS = ("Router", "HashRouter"), ("TopPRouter", "ReLURouter")
+TWIN_TOLERANCE = 0.02  # how far an MoE and its dense twin may differ in active parameters
+FIXED_ROUTERS = ("Router", "HashRouter")  # these give every token top_k experts
+VARYING_ROUTERS = ("TopPRouter", "ReLURouter")
 MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
+
+# These are past any published model. Within them, a model can be described in seconds, and the size in bytes
+# of each of its weights fits the 64 bits that torch counts it in.
+MAX_LAYERS = 1024
+MAX_EXPERTS = 2**20
+MAX_WIDTH = 2**17
+MAX_D_EXPERT = 2**20
+MAX_D_FF = 2**24
+MAX_TOKENS = 2**31  # in the vocabulary, and in the context
+
+
+def require_at_most(settings: object, prefix: str, limit: int, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        require(value is None or value <= limit, f"{prefix}.{name} must be at most {limit:,}, not {value}")
 
 
 @dataclass(frozen=True)
@@ -18,16 +35,17 @@ class RouterConfig:
     """How a token's experts are chosen and weighted.
 
     Args:
-        class_path: Router (learned top-k), HashRouter, TopPRouter, ReLURouter, or my_file.MyRouter.
-        init_args: Further arguments for the class, such as TopPRouter's p.
-        score: What turns logits into scores.
-        renormalize: Make a token's chosen weights sum to 1. null: yes, unless top_k is 1, or with
-            TopPRouter, ReLURouter or zero_experts.
-        scale: Multiplies the chosen weights.
-        temperature: Divides the logits.
-        noise: Standard deviation of Gaussian noise on the logits, in training only.
-        groups: Split the experts into this many groups (DeepSeek-V3).
-        top_groups: A token chooses among the experts of its best this many groups.
+        class_path: The router's class: Router (learned top-k), HashRouter, TopPRouter, ReLURouter, or your
+            own, such as my_file.MyRouter.
+        init_args: Further arguments for that class, such as TopPRouter's p.
+        score: The function that turns the router's logits into scores.
+        renormalize: Whether the weights of a token's chosen experts are made to sum to 1. If null, they are,
+            except when top_k is 1 and with TopPRouter, ReLURouter or zero_experts.
+        scale: The weights of the chosen experts are multiplied by this.
+        temperature: The router's logits are divided by this.
+        noise: The standard deviation of Gaussian noise that is added to the logits in training.
+        groups: The number of equal groups that the experts are split into, as in DeepSeek-V3.
+        top_groups: The number of groups from which a token may choose its experts.
     """
 
     class_path: str = "Router"
@@ -45,7 +63,7 @@ class RouterConfig:
         require(isinstance(self.class_path, str), f"{name}.class_path must name a class")
         require(isinstance(self.init_args, dict), f"{name}.init_args must hold `key: value` arguments")
         require_positive(self, name, "scale", "temperature", "groups", "top_groups")
-        require(self.noise >= 0, f"{name}.noise must be 0 or more, not {self.noise}")
+        require(0 <= self.noise < math.inf, f"{name}.noise must be 0 or more, and finite, not {self.noise}")
         require(
             self.top_groups <= self.groups,
             f"{name}.top_groups ({self.top_groups}) must not exceed groups ({self.groups})",
@@ -57,18 +75,22 @@ class MoEConfig:
     """The Mixture-of-Experts feed-forward.
 
     Args:
-        num_experts: Routed experts in each MoE layer.
-        top_k: Routed experts that a token visits; the most, if the router may leave slots empty.
-        shared_experts: Further experts that every token visits.
-        d_expert: Hidden width of an expert. null: d_ff over the experts of an average token, to match
-            the dense twin.
-        dense_layers: This many leading layers stay dense.
-        every: After those, every n-th layer is an MoE layer.
-        capacity_factor: In training an expert takes at most this times its even share. null: no dropping.
+        num_experts: The number of routed experts in each MoE layer.
+        top_k: The number of routed experts that a token visits. If the router may leave slots empty, this
+            is the maximum.
+        shared_experts: The number of further experts that every token visits.
+        d_expert: The hidden width of an expert. If null, it is d_ff divided by the number of experts that an
+            average token visits, which matches the dense twin.
+        dense_layers: The number of layers at the start of the model that stay dense.
+        every: After the dense layers, one layer in this many is an MoE layer.
+        capacity_factor: In training, an expert takes at most this many times its even share of the tokens,
+            and drops the rest. If null, no token is dropped.
         router: How a token's experts are chosen and weighted.
-        zero_experts: Further router outputs, which return their input and cost nothing (LongCat-Flash).
-        target_experts: The mean number of routed experts for a token, where that varies. null: top_k / 2 for
-            TopPRouter and ReLURouter, the real experts' even share of top_k with zero_experts, else top_k.
+        zero_experts: The number of further experts that return their input and cost nothing, as in
+            LongCat-Flash.
+        target_experts: The mean number of routed experts for a token, for routers that vary it. If null, it
+            is top_k / 2 for TopPRouter and ReLURouter, the real experts' even share of top_k with
+            zero_experts, and otherwise top_k.
     """
 
     num_experts: int = 8
@@ -83,10 +105,13 @@ class MoEConfig:
     target_experts: float | None = None
 
     def __post_init__(self) -> None:
-        name, router = "model.arch.moe", self.router
+        name = "model.arch.moe"
+        router = self.router
         require_positive(self, name, "num_experts", "top_k", "d_expert", "every", "capacity_factor")
         for count in ("shared_experts", "dense_layers", "zero_experts"):
             require(getattr(self, count) >= 0, f"{name}.{count} must be 0 or more")
+        require_at_most(self, name, MAX_EXPERTS, "num_experts", "shared_experts", "zero_experts")
+        require_at_most(self, name, MAX_D_EXPERT, "d_expert")
         require(
             self.top_k <= self.num_experts,
             f"{name}.top_k ({self.top_k}) must not exceed num_experts ({self.num_experts})",
@@ -103,7 +128,9 @@ class MoEConfig:
         self._check_varying()
 
     def _check_varying(self) -> None:
-        name, router, target = "model.arch.moe", self.router.class_path, self.target_experts
+        name = "model.arch.moe"
+        router = self.router.class_path
+        target = self.target_experts
         if self.zero_experts:
             require(
                 router not in ("HashRouter", *VARYING_ROUTERS) and self.router.groups == 1,
@@ -117,11 +144,10 @@ class MoEConfig:
             f"{name}.target_experts would do nothing, since {router} gives every token top_k experts. "
             "Set it to null",
         )
-        fewest = self.top_k - self.zero_experts if self.zero_experts else 0
+        fewest = max(0, self.top_k - self.zero_experts) if self.zero_experts else 0
         require(
-            max(0, fewest) < target <= self.top_k,
-            f"{name}.target_experts must be above {max(0, fewest)} and at most top_k ({self.top_k}), "
-            f"not {target}",
+            fewest < target <= self.top_k,
+            f"{name}.target_experts must be above {fewest} and at most top_k ({self.top_k}), not {target}",
         )
 
     @property
@@ -131,16 +157,19 @@ class MoEConfig:
             return self.target_experts
         if self.zero_experts:
             return self.top_k * self.num_experts / (self.num_experts + self.zero_experts)
-        return self.top_k / 2 if self.router.class_path in VARYING_ROUTERS else self.top_k
+        if self.router.class_path in VARYING_ROUTERS:
+            return self.top_k / 2
+        return self.top_k
 
     @property
     def renormalizes(self) -> bool:
         if self.router.renormalize is not None:
             return self.router.renormalize
-        return self.top_k > 1 and not (self.zero_experts or self.router.class_path in VARYING_ROUTERS)
+        count_varies = self.zero_experts > 0 or self.router.class_path in VARYING_ROUTERS
+        return self.top_k > 1 and not count_varies
 
     def describe_choice(self) -> str:
-        """As in "8 experts, top 2"."""
+        """How many experts a token visits, in words such as "top 2"."""
         if self.expected_experts == self.top_k:
             return f"top {self.top_k}"
         return f"about {self.expected_experts:.3g} and at most {self.top_k}"
@@ -151,40 +180,44 @@ class Architecture:
     """A pre-norm causal transformer.
 
     Args:
-        vocab_size: null: the tokenizer's.
-        d_model: Width of the residual stream.
-        n_layers: Transformer blocks.
-        n_heads: Attention heads.
-        context_length: The longest sequence, in tokens.
-        d_ff: Hidden width of the dense feed-forward.
-        dropout: Rate at each of dropout_sites.
-        moe: The Mixture-of-Experts feed-forward. null: the dense twin.
-        n_kv_heads: Key and value heads, for grouped-query attention. null: n_heads.
-        head_dim: Width of a head. null: d_model / n_heads.
-        qk_norm: RMSNorm on queries and keys, over each head (Qwen3) or the full width (OLMoE).
-        attention_scale: Attention logits are divided by the square root of this.
-        positions: Rotary positions, or a learned embedding.
-        rope_theta: Base of the rotary frequencies.
-        rotary_fraction: The leading part of each head that is rotated.
-        norm: The norm before each branch and before the head.
-        norm_eps: Its epsilon.
+        vocab_size: The number of token ids. If null, it is the tokenizer's.
+        d_model: The width of the residual stream.
+        n_layers: The number of transformer blocks, at most 1024.
+        n_heads: The number of attention heads.
+        context_length: The length of the longest sequence, in tokens.
+        d_ff: The hidden width of a dense feed-forward network.
+        dropout: The dropout rate at each of the dropout_sites.
+        moe: The Mixture-of-Experts feed-forward. If null, the model is dense.
+        n_kv_heads: The number of key and value heads, for grouped-query attention. If null, it is n_heads.
+        head_dim: The width of an attention head. If null, it is d_model / n_heads.
+        qk_norm: Apply RMSNorm to queries and keys, over each head (as in Qwen3) or over the full width (as in
+            OLMoE). If null, there is no such norm.
+        attention_scale: Attention logits are divided by the square root of this width.
+        positions: Whether positions are rotary or a learned embedding.
+        rope_theta: The base of the rotary frequencies.
+        rotary_fraction: The fraction of each head's channels that is rotated.
+        norm: The kind of norm before each attention, each feed-forward and the head.
+        norm_eps: The epsilon of the norms.
         final_norm: Whether there is a norm before the head.
-        final_norm_eps: That norm's epsilon. null: norm_eps.
-        activation: swiglu has three matrices, the others two.
-        qkv_bias: Biases on queries, keys and values.
-        attention_output_bias: A bias on attention's output projection.
-        ffn_bias: Biases in feed-forwards and experts.
-        head_bias: A bias on the logits.
-        tie_embeddings: The head shares the token embedding's weight.
-        dropout_sites: Where dropout acts. expert_output is before an expert's output is weighted.
-        init: normal: N(0, init_std), zero biases. torch: torch's defaults. xavier: Xavier-uniform
-            feed-forwards, router and qkv, N(0, init_std) embeddings, zero biases.
-        init_std: See init.
-        zero_init_outputs: Start each branch's output projection at zero.
-        embedding_multiplier: Multiplies the token embeddings. This and the next three are Granite's.
-        residual_multiplier: Multiplies each branch's output.
-        attention_multiplier: Multiplies attention logits, in place of attention_scale. null: that.
-        logits_scaling: Divides what the head reads.
+        final_norm_eps: The epsilon of the norm before the head. If null, it is norm_eps.
+        activation: The feed-forward's activation. A network has three matrices with swiglu, and two with the
+            others.
+        qkv_bias: Whether queries, keys and values have biases.
+        attention_output_bias: Whether attention's output projection has a bias.
+        ffn_bias: Whether feed-forward networks and experts have biases.
+        head_bias: Whether the logits have a bias.
+        tie_embeddings: Whether the head shares the token embedding's weight.
+        dropout_sites: Where dropout is applied. expert_output is an expert's output before it is weighted.
+        init: How weights are initialised. normal draws them from N(0, init_std), with zero biases. torch uses
+            torch's defaults. xavier uses Xavier-uniform for feed-forwards, routers and qkv, N(0, init_std)
+            for embeddings, and zero biases.
+        init_std: The standard deviation of the weights that init draws from a normal distribution.
+        zero_init_outputs: Whether the output projections of attention and feed-forwards start at zero.
+        embedding_multiplier: The token embeddings are multiplied by this, as in Granite.
+        residual_multiplier: The outputs of attention and feed-forwards are multiplied by this, as in Granite.
+        attention_multiplier: Attention logits are multiplied by this, as in Granite. If null, attention_scale
+            applies instead.
+        logits_scaling: The head's input is divided by this, as in Granite.
     """
 
     vocab_size: int | None = None
@@ -228,6 +261,7 @@ class Architecture:
         require_positive(self, name, "vocab_size", "d_model", "n_layers", "n_heads", "context_length", "d_ff")
         require_positive(self, name, "n_kv_heads", "head_dim", "rope_theta", "norm_eps", "final_norm_eps")
         require_positive(self, name, "init_std", *MULTIPLIERS)
+        self._check_sizes()
         require(
             self.attention_multiplier is None or self.attention_scale == "head_dim",
             f"{name}.attention_multiplier takes the place of attention_scale. Leave one at its default",
@@ -240,8 +274,30 @@ class Architecture:
             f"For a dense model set {name}.moe=null",
         )
 
+    def _check_sizes(self) -> None:
+        name = "model.arch"
+        require_at_most(self, name, MAX_LAYERS, "n_layers")
+        require_at_most(self, name, MAX_WIDTH, "d_model", "n_heads", "n_kv_heads", "head_dim")
+        require_at_most(self, name, MAX_D_FF, "d_ff")
+        require_at_most(self, name, MAX_TOKENS, "vocab_size", "context_length")
+        if self.moe is None:
+            return
+        visited = self.moe.expected_experts + self.moe.shared_experts
+        if self.moe.d_expert is None:
+            require(
+                self.d_ff <= MAX_D_EXPERT * visited,
+                f"{name}.d_ff ({self.d_ff}) over the {visited:g} experts that a token visits makes an expert "
+                f"wider than the limit of {MAX_D_EXPERT:,}. Lower d_ff, or set moe.d_expert",
+            )
+        else:
+            require(
+                visited * self.moe.d_expert <= MAX_D_FF,
+                f"{name}.moe.d_expert ({self.moe.d_expert}) times the {visited:g} experts that a token visits "
+                f"must be at most {MAX_D_FF:,}. Lower d_expert, top_k or shared_experts",
+            )
+
     def check_attention(self) -> None:
-        """Apart from the other checks, because an `MoELayer` on its own has no heads to fit its width."""
+        """This is a separate check, because an `MoELayer` on its own has no heads to fit its width."""
         name = "model.arch"
         require(
             self.head_dim or self.d_model % self.n_heads == 0,
@@ -280,7 +336,8 @@ class Architecture:
         """Indices of the blocks whose feed-forward is a mixture."""
         if self.moe is None:
             return []
-        return list(range(self.moe.dense_layers + self.moe.every - 1, self.n_layers, self.moe.every))
+        first = self.moe.dense_layers + self.moe.every - 1
+        return list(range(first, self.n_layers, self.moe.every))
 
     @property
     def has_own_router(self) -> bool:
@@ -290,15 +347,17 @@ class Architecture:
     def d_expert(self) -> int:
         """An expert's hidden width.
 
-        The one rounding rule: a multiple of 8, which the GPU's grouped products need, if the nearest is
-        within 2% of the exact width; otherwise the nearest whole number.
+        It is rounded to a multiple of 8, which the GPU's grouped products need, if that is within 2% of the
+        exact width. Otherwise it is rounded to a whole number.
         """
         assert self.moe is not None
         if self.moe.d_expert is not None:
             return self.moe.d_expert
         exact = self.d_ff / (self.moe.expected_experts + self.moe.shared_experts)
         aligned = 8 * round(exact / 8)
-        return aligned if abs(aligned - exact) <= TWIN_TOLERANCE * exact else max(1, round(exact))
+        if abs(aligned - exact) <= TWIN_TOLERANCE * exact:
+            return aligned
+        return max(1, round(exact))
 
     def dropout_at(self, site: DropoutSite) -> float:
         return self.dropout if site in self.dropout_sites else 0.0
@@ -307,9 +366,10 @@ class Architecture:
         """The dense model of the same depth and width whose feed-forward is as wide as a token's experts."""
         if self.moe is None or self.moe.d_expert is None:
             return dataclasses.replace(self, moe=None)
-        visited = (self.moe.expected_experts + self.moe.shared_experts) * self.moe.d_expert
-        sparse = len(self.moe_layers) / self.n_layers
-        return dataclasses.replace(self, moe=None, d_ff=round(sparse * visited + (1 - sparse) * self.d_ff))
+        visited_width = (self.moe.expected_experts + self.moe.shared_experts) * self.moe.d_expert
+        moe_share = len(self.moe_layers) / self.n_layers
+        mean_width = moe_share * visited_width + (1 - moe_share) * self.d_ff
+        return dataclasses.replace(self, moe=None, d_ff=round(mean_width))
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -319,7 +379,8 @@ class Architecture:
         """A whole model's settings, as a config or a checkpoint holds them."""
         moe = values.get("moe", {})
         if moe is not None:
-            moe = MoEConfig(**{**moe, "router": RouterConfig(**moe.get("router", {}))})
+            router = RouterConfig(**moe.get("router", {}))
+            moe = MoEConfig(**{**moe, "router": router})
         arch = cls(**{**values, "moe": moe})
         arch.check_attention()
         return arch

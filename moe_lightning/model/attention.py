@@ -24,7 +24,7 @@ class KVCache:
         """Store [batch, heads, time, d_head] after the first `length` tokens, and return all so far."""
         if layer not in self.layers:
             shape = (*k.shape[:2], self.capacity, k.shape[3])
-            self.layers[layer] = k.new_empty(shape), v.new_empty(shape)
+            self.layers[layer] = (k.new_empty(shape), v.new_empty(shape))
         keys, values = self.layers[layer]
         time = k.shape[2]
         keys.narrow(2, self.length, time).copy_(k)
@@ -35,7 +35,7 @@ class KVCache:
 def visibility(
     attention_mask: Tensor | None, document_ids: Tensor | None, time: int, past: int, device: torch.device
 ) -> Tensor | None:
-    """[batch, 1, time, past + time], true where a query may see a key. None if causality alone says it."""
+    """[batch, 1, time, past + time], true where a query may see a key. None if the causal mask suffices."""
     if attention_mask is None and document_ids is None and (past == 0 or time == 1):
         return None
     keys = torch.arange(past + time, device=device)
@@ -45,7 +45,7 @@ def visibility(
         visible = visible & (document_ids[:, None, past:, None] == document_ids[:, None, None, :])
     if attention_mask is None:
         return visible
-    # Padding sees itself: a row with nothing to see would be NaN.
+    # Padding sees itself, because the softmax of a row that sees nothing is NaN.
     return visible & (attention_mask[:, None, None, :] | (keys == queries))
 
 
@@ -53,11 +53,14 @@ class Attention(BackendModule):
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
         arch.check_attention()
-        self.layer, self.d_head, self.qk_norm = layer, arch.d_head, arch.qk_norm
-        self.heads = [arch.n_heads, arch.kv_heads, arch.kv_heads]
+        self.layer = layer
+        self.d_head = arch.d_head
+        self.qk_norm = arch.qk_norm
+        self.heads = [arch.n_heads, arch.kv_heads, arch.kv_heads]  # of queries, keys and values
         self.scale = arch.attention_factor
         self.dropout = arch.dropout_at("attention")
-        d_q, d_kv = arch.n_heads * arch.d_head, arch.kv_heads * arch.d_head
+        d_q = arch.n_heads * arch.d_head
+        d_kv = arch.kv_heads * arch.d_head
         self.qkv = linear(arch, "qkv", arch.d_model, d_q + 2 * d_kv, arch.qkv_bias)
         self.output = linear(arch, "attention_output", d_q, arch.d_model, arch.attention_output_bias)
         if arch.qk_norm:
@@ -76,13 +79,20 @@ class Attention(BackendModule):
         """Queries, keys and values, each [batch, heads, time, d_head]. The cached ones come first."""
         q, k, v = qkv.unflatten(2, (sum(self.heads), self.d_head)).split_with_sizes(self.heads, dim=2)
         if self.qk_norm == "full":
-            q, k = self.q_norm(q.flatten(2)).view_as(q), self.k_norm(k.flatten(2)).view_as(k)
+            q = self.q_norm(q.flatten(2)).view_as(q)
+            k = self.k_norm(k.flatten(2)).view_as(k)
         elif self.qk_norm == "head":
-            q, k = self.q_norm(q), self.k_norm(k)
+            q = self.q_norm(q)
+            k = self.k_norm(k)
         if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        return (q, k, v) if cache is None else (q, *cache.extend(self.layer, k, v))
+            q = rotate(q, rotation)
+            k = rotate(k, rotation)
+        q = q.transpose(1, 2)
+        k = k.transpose(1, 2)
+        v = v.transpose(1, 2)
+        if cache is not None:
+            k, v = cache.extend(self.layer, k, v)
+        return q, k, v
 
     @fast_path(fast_attention, covers=[split_heads, rotate, RMSNorm.forward])
     def attend(
@@ -90,7 +100,9 @@ class Attention(BackendModule):
     ) -> Tensor:
         """[batch, time, d_model] -> [batch, time, heads * d_head]"""
         q, k, v = self.split_heads(self.qkv(x), rotation, cache)
-        k, v = (t.repeat_interleave(self.heads[0] // self.heads[1], dim=1) for t in (k, v))
+        group_size = self.heads[0] // self.heads[1]  # the query heads that share one key-value head
+        k = k.repeat_interleave(group_size, dim=1)
+        v = v.repeat_interleave(group_size, dim=1)
         scores = (q * self.scale) @ k.mT  # [batch, heads, time, keys]
         if visible is None:
             visible = q.new_ones(scores.shape[-2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2])

@@ -14,14 +14,18 @@ def apply_capacity(routing: Routing, factor: float, real: Tensor, per_token: flo
     `per_token` is the planned mean, top_k by default. The batch's own mean would depend on later tokens.
     """
     batch, time = routing.shape
-    num_experts, top_k = routing.num_experts, routing.top_k
+    num_experts = routing.num_experts
+    top_k = routing.top_k
     even_share = real.sum() * (factor * (per_token or top_k)) / num_experts
-    capacity = torch.ceil(even_share - 1e-4)  # float32 may land just above
+    capacity = torch.ceil(even_share - 1e-4)  # in float32, a whole number may come out just above itself
 
-    wanted = routing.experts.masked_fill(~routing._replace(mask=real).assigned(), num_experts)
-    queue, order = wanted.view(batch, time, top_k).transpose(0, 1).flatten().sort(stable=True)
-    place = torch.arange(len(queue), device=queue.device) - torch.searchsorted(queue, queue)
-    late = (place >= capacity) & (queue < num_experts)
-    dropped = torch.empty_like(late).scatter(0, order, late)
+    # Padding and empty slots go to an extra expert, which drops nothing.
+    takes_slot = routing._replace(mask=real).assigned()
+    experts = routing.experts.masked_fill(~takes_slot, num_experts)
+    by_position = experts.view(batch, time, top_k).transpose(0, 1).flatten()
+    queue, order = by_position.sort(stable=True)
+    place_in_queue = torch.arange(len(queue), device=queue.device) - torch.searchsorted(queue, queue)
+    is_late = (place_in_queue >= capacity) & (queue < num_experts)
+    dropped = torch.empty_like(is_late).scatter(0, order, is_late)
     dropped = dropped.view(time, batch, top_k).transpose(0, 1).reshape(-1, top_k)
     return routing._replace(dropped=dropped, weights=routing.weights.masked_fill(dropped, 0.0))

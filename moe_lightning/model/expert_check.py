@@ -1,12 +1,10 @@
-"""Tries the experts' path on a device before a run trusts it. A driver's bug raises nothing."""
-
-import warnings
+"""Tries the experts' path on a device before a run trusts it. A driver's bug may raise no error."""
 
 import torch
 from torch import Tensor
 
 from moe_lightning.devices.out_of_memory import is_out_of_memory
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.errors import UserError, warn
 from moe_lightning.kernels.backends import decide
 from moe_lightning.kernels.feedforward import FeedForwardWeights
 from moe_lightning.model.architecture import Architecture
@@ -15,27 +13,42 @@ from moe_lightning.model.transformer import CausalLM
 
 ROUTES = [[0, 3], [3, 2], [0, 2], [3, 0], [2, 3]] * 7  # uneven groups of odd sizes, and expert 1 is idle
 EXPERTS = 4
-# Of each result's norm. One wrong expert is about a half. Rounding, which can tip a ReLU, is a few percent.
+# The error allowed, as a share of each result's norm. One wrong expert gives about a half. Rounding, which
+# can flip a ReLU, gives a few percent.
 TOLERANCE = 0.1
 
 
+def small_width(width: int) -> int:
+    """A width below 128 with the same alignment, so that the same kernel is chosen for it."""
+    return min(width, 64 + width % 64)
+
+
 def small_results(arch: Architecture, backend: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """For seeded inputs to small experts of this kind: the output, every gradient, and one token decoded."""
-    width, hidden = (min(size, 64 + size % 64) for size in (arch.d_model, arch.d_expert))  # aligned alike
-    rows, generator = 2 * hidden if arch.activation == "swiglu" else hidden, torch.Generator().manual_seed(0)
+    """The output, every gradient and one decoded token, for seeded inputs to small experts of this kind."""
+    width = small_width(arch.d_model)
+    hidden = small_width(arch.d_expert)
+    rows = 2 * hidden if arch.activation == "swiglu" else hidden
+    generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        exact = (values / shape[-1] ** 0.5 if len(shape) == 3 else values).bfloat16()  # in every dtype
-        return exact.to(device, dtype).requires_grad_()
+        if len(shape) == 3:  # a stack of matrices
+            values = values / shape[-1] ** 0.5
+        # Rounded to bfloat16, the values are the same in every dtype.
+        return values.bfloat16().to(device, dtype).requires_grad_()
 
-    x, weights, grad = draw(len(ROUTES), width), draw(len(ROUTES), 2), draw(len(ROUTES), width)
-    w_in, w_out = draw(EXPERTS, rows, width), draw(EXPERTS, width, hidden)
-    b_in, b_out = (draw(EXPERTS, rows), draw(EXPERTS, width)) if arch.ffn_bias else (None, None)
+    x = draw(len(ROUTES), width)
+    weights = draw(len(ROUTES), 2)
+    grad = draw(len(ROUTES), width)
+    w_in = draw(EXPERTS, rows, width)
+    w_out = draw(EXPERTS, width, hidden)
+    b_in = draw(EXPERTS, rows) if arch.ffn_bias else None
+    b_out = draw(EXPERTS, width) if arch.ffn_bias else None
     networks = FeedForwardWeights(w_in, w_out, b_in, b_out, arch.activation)
     with torch.device("meta"):  # it computes with `networks`, and needs no weights of its own
         experts = Experts(arch, hidden, EXPERTS)
-    experts.backend, routes = backend, torch.tensor(ROUTES, device=device)
+    experts.backend = backend
+    routes = torch.tensor(ROUTES, device=device)
     empty = torch.arange(routes.numel(), device=device).view_as(routes) % 3 == 0
     y = experts.forward(x, routes, weights, networks)
     y = y + experts.forward(x, routes, weights * ~empty, networks, empty)
@@ -49,20 +62,24 @@ def small_results(arch: Architecture, backend: str, device: torch.device, dtype:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def path_fault(arch: Architecture, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """The reference runs on the CPU, since the device may be wrong in both."""
+    """What is wrong with this path, if anything. The reference runs on the CPU, which can be trusted."""
     expected = small_results(arch, "reference", torch.device("cpu"), torch.float32)
     try:
         found = small_results(arch, backend, device, dtype)
     except Exception as error:  # Triton's compiler has classes of its own
         if is_out_of_memory(error):
             raise
-        return f"fails ({(str(error).strip() or repr(error)).splitlines()[0]})"
-    agree = all((a - b).norm() <= TOLERANCE * b.norm() for a, b in zip(found, expected, strict=True))
-    return None if agree else "gives wrong results"
+        message = str(error).strip() or repr(error)
+        return f"fails ({message.splitlines()[0]})"
+    for result, reference in zip(found, expected, strict=True):
+        is_close = (result - reference).norm() <= TOLERANCE * reference.norm()  # false for NaN too
+        if not is_close:
+            return "gives wrong results"
+    return None
 
 
 def check_expert_path(model: CausalLM, device: torch.device, dtype: torch.dtype) -> str | None:
-    """If the experts' path is wrong with products in `dtype`, put them on a right one, and name it."""
+    """If the experts' path is wrong with products in `dtype`, switch to a right one and return its name."""
     stacks = [layer.experts for layer in model.moe_layers()]
     if device.type in ("cpu", "meta") or not stacks:
         return None
@@ -70,13 +87,12 @@ def check_expert_path(model: CausalLM, device: torch.device, dtype: torch.dtype)
     fault = path_fault(model.arch, chosen, device, dtype)
     if fault is None:
         return None
-    said = f"the {chosen} back end {fault} on this {device.type} device"
+    problem = f"the {chosen} back end {fault} on this {device.type} device"
     for name in ("sorted", "reference"):
-        if chosen not in (name, "reference") and path_fault(model.arch, name, device, dtype) is None:
-            warnings.warn(
-                f"{said}, so the experts run on {name}, which is slower", SetupWarning, stacklevel=1
-            )
+        is_other_path = chosen not in (name, "reference")
+        if is_other_path and path_fault(model.arch, name, device, dtype) is None:
+            warn(f"{problem}, so the experts run on {name}, which is slower")
             for stack in stacks:
                 stack.backend = name
             return name
-    raise UserError(f"{said}, and no other is right there. Use the CPU, or update torch and the driver")
+    raise UserError(f"{problem}, and no other is right there. Use the CPU, or update torch and the driver")

@@ -20,7 +20,8 @@ def feed_forward(x: Tensor, network: FeedForwardWeights) -> Tensor:
         h = F.silu(gate) * up
     else:
         h = getattr(F, network.activation)(h)
-    y = F.linear(F.dropout(h, network.hidden_dropout), network.w_out, network.b_out)
+    h = F.dropout(h, network.hidden_dropout)
+    y = F.linear(h, network.w_out, network.b_out)
     return F.dropout(y, network.output_dropout)
 
 
@@ -35,7 +36,8 @@ class FeedForward(BackendModule):
         stack = () if experts is None else (experts,)
         rows = 2 * hidden if arch.activation == "swiglu" else hidden
         self.activation = arch.activation
-        self.dropout = arch.dropout_at("ffn_hidden"), arch.dropout_at("expert_output")
+        self.hidden_dropout = arch.dropout_at("ffn_hidden")
+        self.output_dropout = arch.dropout_at("expert_output")
         self.w_in = nn.Parameter(init_matrix(arch, "ffn_input", *stack, rows, arch.d_model))
         self.w_out = nn.Parameter(init_matrix(arch, "ffn_output", *stack, arch.d_model, hidden))
         self.b_in: nn.Parameter | None = None
@@ -45,8 +47,11 @@ class FeedForward(BackendModule):
             self.b_out = nn.Parameter(init_bias(arch, *stack, arch.d_model, fan_in=hidden))
 
     def weights(self) -> FeedForwardWeights:
-        dropout = self.dropout if self.training else (0.0, 0.0)
-        return FeedForwardWeights(self.w_in, self.w_out, self.b_in, self.b_out, self.activation, *dropout)
+        hidden_dropout = self.hidden_dropout if self.training else 0.0
+        output_dropout = self.output_dropout if self.training else 0.0
+        return FeedForwardWeights(
+            self.w_in, self.w_out, self.b_in, self.b_out, self.activation, hidden_dropout, output_dropout
+        )
 
     @fast_path(fast_feed_forward, covers=[feed_forward])
     def forward(self, x: Tensor) -> Tensor:
@@ -68,15 +73,15 @@ class Experts(FeedForward):
         `networks` is `self.weights()`, or under expert parallelism this process's part of them.
         Slots where `empty` is true have a weight of 0, and are not computed.
         """
-        count = len(networks.w_in)
-        check_experts(experts, count)
-        gates = weights.new_zeros(x.shape[0], count).scatter_add(1, experts.long(), weights)
-        wanted = experts if empty is None else experts.masked_fill(empty, -1)
+        num_experts = len(networks.w_in)
+        check_experts(experts, num_experts)
+        gates = weights.new_zeros(x.shape[0], num_experts).scatter_add(1, experts.long(), weights)
+        chosen = experts if empty is None else experts.masked_fill(empty, -1)
         y = torch.zeros_like(x)
-        for e in range(count):
-            # Where the routes cannot be read, as under vmap, all tokens visit, and gates of 0 do the rest.
-            visits = (wanted == e).any(-1)
+        for expert in range(num_experts):
+            visits = (chosen == expert).any(-1)  # [tokens]
+            # Where the routes cannot be read, as under vmap, all tokens visit, most of them with a gate of 0.
             tokens = visits.nonzero()[:, 0] if has_values(visits) else torch.arange(len(x), device=x.device)
-            computed = gates[tokens, e, None] * feed_forward(x[tokens], networks.expert(e))
+            computed = gates[tokens, expert, None] * feed_forward(x[tokens], networks.expert(expert))
             y = y.index_add(0, tokens, computed.to(y.dtype))
         return y

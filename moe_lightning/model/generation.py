@@ -25,7 +25,8 @@ def sample(
     if top_p is not None and top_p < 1:
         ranked, order = probs.sort(descending=True)
         # A token stays if the likelier ones alone fall short of top_p (Holtzman et al. 2020).
-        probs = probs.scatter(-1, order, ranked.masked_fill(ranked.cumsum(-1) - ranked >= top_p, 0.0))
+        mass_before = ranked.cumsum(-1) - ranked
+        probs = probs.scatter(-1, order, ranked.masked_fill(mass_before >= top_p, 0.0))
     return torch.multinomial(probs, 1, generator=generator)[:, 0]
 
 
@@ -34,9 +35,9 @@ def evaluating(model: CausalLM) -> Iterator[None]:
     was_training = model.training
     model.eval()
     # Inference mode makes each small operation cheaper, but FSDP cannot train on weights gathered in it.
-    alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     try:
-        with torch.inference_mode() if alone else torch.no_grad():
+        with torch.no_grad() if is_distributed else torch.inference_mode():
             yield
     finally:
         model.train(was_training)
@@ -55,7 +56,7 @@ def generate(
     vocab_size: int | None = None,
     use_cache: bool = True,
 ) -> list[list[int]]:
-    """The new tokens for each prompt, up to and without `stop_id`, from the first `vocab_size` ids.
+    """The new tokens for each prompt, ending before `stop_id`. Only the first `vocab_size` ids are sampled.
 
     Past the context the model reads a sliding window of the latest tokens. Every key in it depended on
     tokens that have now left, so from there on each step recomputes the window.
@@ -66,16 +67,22 @@ def generate(
     require(top_k is None or top_k >= 1, f"top_k must be at least 1, not {top_k}")
     require(top_p is None or 0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}")
 
-    device, context = model.token_embedding.weight.device, model.arch.context_length
+    device = model.token_embedding.weight.device
+    context = model.arch.context_length
     generator = torch.Generator(device)
-    generator.manual_seed(int(torch.randint(2**62, ())) if seed is None else seed)
-    start = max(map(len, prompts))
+    if seed is None:
+        seed = int(torch.randint(2**62, ()))
+    generator.manual_seed(seed)
+
+    # Prompts are padded on the left, so that all their continuations start in the same column.
+    start = max(len(prompt) for prompt in prompts)
     padding = [start - len(prompt) for prompt in prompts]
     rows = [
         [0] * pad + list(prompt) + [0] * max_new_tokens for pad, prompt in zip(padding, prompts, strict=True)
     ]
     tokens = torch.tensor(rows, device=device)
-    real = torch.arange(tokens.shape[1], device=device) >= torch.tensor(padding, device=device)[:, None]
+    columns = torch.arange(tokens.shape[1], device=device)
+    real = columns >= torch.tensor(padding, device=device)[:, None]
     cache = KVCache(min(context, tokens.shape[1])) if use_cache else None
     stopped = torch.zeros(len(prompts), dtype=torch.bool, device=device)
 
@@ -83,20 +90,25 @@ def generate(
         for end in range(start, start + max_new_tokens):
             if end > context:
                 cache = None
-            first = max(0, end - context)
-            fresh = first if cache is None else cache.length
-            mask = positions = None
-            if max(padding) > first:
-                mask = real[:, first:end]
-                positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, fresh - first :]
-            hidden = model(tokens[:, fresh:end], mask, positions, cache=cache, logits=False).hidden
+            window_start = max(0, end - context)
+            first_uncached = window_start if cache is None else cache.length
+            mask = None
+            positions = None
+            if max(padding) > window_start:
+                mask = real[:, window_start:end]
+                window_positions = (mask.cumsum(-1) - 1).clamp(min=0)
+                positions = window_positions[:, first_uncached - window_start :]
+            hidden = model(tokens[:, first_uncached:end], mask, positions, cache=cache, logits=False).hidden
             logits = model.project(hidden[:, -1])[:, :vocab_size]
             tokens[:, end] = sample(logits, temperature, top_k, top_p, generator)
             if stop_id is not None:
                 stopped |= tokens[:, end] == stop_id
                 if stopped.all():
                     break
-    continuations: list[list[int]] = tokens[:, start:].tolist()
-    return [
-        row[: row.index(stop_id)] if stop_id is not None and stop_id in row else row for row in continuations
-    ]
+    return [until_stop(row, stop_id) for row in tokens[:, start:].tolist()]
+
+
+def until_stop(tokens: list[int], stop_id: int | None) -> list[int]:
+    if stop_id is None or stop_id not in tokens:
+        return tokens
+    return tokens[: tokens.index(stop_id)]

@@ -8,24 +8,25 @@ from torch import Tensor, nn
 
 from moe_lightning.model.architecture import Architecture
 
-Role = Literal["embedding", "qkv", "attention_output", "ffn_input", "ffn_output", "router", "head"]
+WeightKind = Literal["embedding", "qkv", "attention_output", "ffn_input", "ffn_output", "router", "head"]
 
 
-def init_matrix(arch: Architecture, role: Role, *shape: int) -> Tensor:
+def init_matrix(arch: Architecture, kind: WeightKind, *shape: int) -> Tensor:
     """A weight of `shape` [..., out, in]. Each stacked expert is drawn as a lone matrix would be."""
     weight = torch.empty(shape)
     if weight.is_meta:
         return weight
     fan_out, fan_in = shape[-2:]
-    if arch.zero_init_outputs and role in ("attention_output", "ffn_output"):
+    if arch.zero_init_outputs and kind in ("attention_output", "ffn_output"):
         return weight.zero_()
-    if role == "embedding":
+    if kind == "embedding":
         return weight.normal_(0.0, 1.0 if arch.init == "torch" else arch.init_std)
     if arch.init == "normal":
         return weight.normal_(0.0, arch.init_std)
-    if arch.init == "xavier" and role not in ("attention_output", "head"):
-        gated = role == "ffn_input" and arch.activation == "swiglu"  # two matrices in one
-        bound = math.sqrt(6 / (fan_in + fan_out / (2 if gated else 1)))
+    if arch.init == "xavier" and kind not in ("attention_output", "head"):
+        if kind == "ffn_input" and arch.activation == "swiglu":
+            fan_out //= 2  # this weight holds two matrices
+        bound = math.sqrt(6 / (fan_in + fan_out))
     else:
         bound = 1 / math.sqrt(fan_in)
     return weight.uniform_(-bound, bound)
@@ -34,13 +35,14 @@ def init_matrix(arch: Architecture, role: Role, *shape: int) -> Tensor:
 def init_bias(arch: Architecture, *shape: int, fan_in: int) -> Tensor:
     bias = torch.zeros(shape)
     if arch.init == "torch" and not bias.is_meta:
-        bias.uniform_(-1 / math.sqrt(fan_in), 1 / math.sqrt(fan_in))
+        bound = 1 / math.sqrt(fan_in)
+        bias.uniform_(-bound, bound)
     return bias
 
 
-def linear(arch: Architecture, role: Role, d_in: int, d_out: int, bias: bool) -> nn.Linear:
+def linear(arch: Architecture, kind: WeightKind, d_in: int, d_out: int, bias: bool) -> nn.Linear:
     layer = nn.Linear(d_in, d_out, bias=bias, device="meta")
-    layer.weight = nn.Parameter(init_matrix(arch, role, d_out, d_in))
+    layer.weight = nn.Parameter(init_matrix(arch, kind, d_out, d_in))
     if bias:
         layer.bias = nn.Parameter(init_bias(arch, d_out, fan_in=d_in))
     return layer

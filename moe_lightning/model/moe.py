@@ -17,20 +17,22 @@ from moe_lightning.model.routers import build_router
 from moe_lightning.model.routing import Routing
 
 
-class Work(NamedTuple):
+class ExpertInputs(NamedTuple):
     """What this process's experts have to compute, and how the result gets back to its tokens."""
 
     rows: Tensor  # [rows, d_model]
     experts: Tensor  # [rows, k], indices into `networks`
     weights: Tensor  # [rows, k]
     networks: FeedForwardWeights
-    empty: Tensor | None  # [rows, k]; None: no slot is
+    empty: Tensor | None  # [rows, k], or None if no slot is empty
     combine: Callable[[Tensor], Tensor]  # [rows, d_model] -> [tokens, d_model]
 
 
-def dispatch_locally(x: Tensor, routing: Routing, networks: FeedForwardWeights) -> Work:
+def dispatch_locally(x: Tensor, routing: Routing, networks: FeedForwardWeights) -> ExpertInputs:
     """With every expert in this process, no token has to travel. Expert parallelism replaces this."""
-    return Work(x, routing.experts, routing.weights, networks, routing.empty, lambda computed: computed)
+    return ExpertInputs(
+        x, routing.experts, routing.weights, networks, routing.empty, lambda computed: computed
+    )
 
 
 class MoELayer(BackendModule):
@@ -41,7 +43,7 @@ class MoELayer(BackendModule):
         if arch.moe is None:
             raise UserError("an MoELayer needs experts, but arch.moe is None. Give it an MoEConfig")
         self.capacity_factor = arch.moe.capacity_factor
-        self.dispatch: Callable[[Tensor, Routing, FeedForwardWeights], Work] = dispatch_locally
+        self.dispatch: Callable[[Tensor, Routing, FeedForwardWeights], ExpertInputs] = dispatch_locally
         self.router = build_router(arch, layer)
         self.experts = Experts(arch, arch.d_expert, arch.moe.num_experts)
         shared_width = arch.moe.shared_experts * arch.d_expert  # their sum is one wider network
@@ -56,24 +58,23 @@ class MoELayer(BackendModule):
         stats_mask: Tensor | None = None,
         previous: Routing | None = None,
     ) -> tuple[Tensor, Routing]:
-        """`x` is [batch, time, d_model], or [tokens, d_model] for one sequence. The rest lack its last
-        dimension. See `CausalLM.forward` for the masks. `previous` is the MoE layer before's routing."""
-        for given in (token_ids, attention_mask, stats_mask):
-            if given is not None and given.shape != x.shape[:-1]:
-                raise UserError(f"ids and masks must be {list(x.shape[:-1])}, not {list(given.shape)}")
-        tokens, shape = x.flatten(0, -2), (math.prod(x.shape[:-2]), x.shape[-2])
-        real = torch.ones(tokens.shape[0], dtype=torch.bool, device=x.device)
-        if attention_mask is not None:
-            real = attention_mask.flatten().bool()
-        counted = real if stats_mask is None else stats_mask.flatten().bool()
+        """`x` is [batch, time, d_model], or [tokens, d_model] for one sequence.
+
+        The ids and masks lack its last dimension, and `CausalLM.forward` explains the masks. `previous` is
+        the routing of the previous MoE layer.
+        """
+        check_shapes(x, token_ids, attention_mask, stats_mask)
+        tokens = x.flatten(0, -2)  # [tokens, d_model]
+        shape = (math.prod(x.shape[:-2]), x.shape[-2])  # batch, time
+        real, counted = token_masks(tokens, attention_mask, stats_mask)
 
         routing = self._route(tokens, token_ids, counted, shape, previous)
         if self.training and self.capacity_factor is not None:
             routing = apply_capacity(routing, self.capacity_factor, real, self.router.moe.expected_experts)
         routes = routing._replace(empty=None) if self.router.fills_every_slot else routing
-        work = self.dispatch(tokens, routes, self.experts.weights())
-        computed = self.experts(work.rows, work.experts, work.weights, work.networks, work.empty)
-        y = work.combine(computed)
+        inputs = self.dispatch(tokens, routes, self.experts.weights())
+        computed = self.experts(inputs.rows, inputs.experts, inputs.weights, inputs.networks, inputs.empty)
+        y = inputs.combine(computed)
 
         if routing.passthrough is not None:
             y = y + (routing.passthrough[:, None] * tokens).to(y.dtype)
@@ -84,13 +85,35 @@ class MoELayer(BackendModule):
     def _route(
         self, x: Tensor, ids: Tensor | None, mask: Tensor, shape: tuple[int, int], previous: Routing | None
     ) -> Routing:
+        if ids is not None:
+            ids = ids.reshape(shape)
         if previous is not None:
             self.router.previous_routing = previous
         try:
-            routing = self.router(x, ids if ids is None else ids.reshape(shape), mask)
+            routing = self.router(x, ids, mask)
         finally:
-            if previous is not None:  # kept, it would hold on to the batch's graph
+            if previous is not None:  # keeping it would keep the batch's graph alive
                 self.router.previous_routing = None
-        if routing.empty is None:  # from a `forward` of the user's own
+        if routing.empty is None:  # a router's own `forward` may leave it out
             routing = routing._replace(empty=torch.zeros_like(routing.dropped))
-        return routing._replace(shape=shape) if ids is None else routing  # the router learns it from the ids
+        if ids is None:  # a router learns the batch's shape from the ids
+            routing = routing._replace(shape=shape)
+        return routing
+
+
+def check_shapes(x: Tensor, *ids_and_masks: Tensor | None) -> None:
+    for given in ids_and_masks:
+        if given is not None and given.shape != x.shape[:-1]:
+            raise UserError(f"ids and masks must be {list(x.shape[:-1])}, not {list(given.shape)}")
+
+
+def token_masks(
+    tokens: Tensor, attention_mask: Tensor | None, stats_mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Two masks of [tokens]: the tokens that are not padding, and those that count in statistics."""
+    if attention_mask is None:
+        real = torch.ones(tokens.shape[0], dtype=torch.bool, device=tokens.device)
+    else:
+        real = attention_mask.flatten().bool()
+    counted = real if stats_mask is None else stats_mask.flatten().bool()
+    return real, counted

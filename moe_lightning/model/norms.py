@@ -9,7 +9,7 @@ from moe_lightning.model.architecture import Architecture
 
 
 class RMSNorm(BackendModule):
-    """Zhang and Sennrich 2019."""
+    """Root mean square normalisation (Zhang and Sennrich 2019)."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -19,7 +19,8 @@ class RMSNorm(BackendModule):
     @fast_path(fast_norm)
     def forward(self, x: Tensor) -> Tensor:
         exact = x.to(torch.promote_types(x.dtype, torch.float32))
-        return (exact * (exact.square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight).to(x.dtype)
+        inverse_rms = (exact.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        return (exact * inverse_rms * self.weight).to(x.dtype)
 
 
 def build_norm(arch: Architecture, eps: float) -> nn.Module:

@@ -18,7 +18,7 @@ Role = Literal[
 
 
 def parameter_roles(model: nn.Module) -> dict[nn.Parameter, Role]:
-    """In the order of `model.parameters()`."""
+    """The role of each parameter, in the order of `model.parameters()`."""
     roles = {}
     for name, parameter in model.named_parameters():
         path = name.split(".")
@@ -42,5 +42,5 @@ def _role(parameter: nn.Parameter, holders: list[nn.Module]) -> Role:
         return "other_weight"
     if min(parameter.shape[-2:]) == 1 and not isinstance(owner, nn.Linear | FeedForward):
         return "vector"  # such as a gain of [heads, 1, 1], shaped to broadcast
-    inside = any(isinstance(holder, Block | FeedForward) for holder in holders)
-    return "hidden_matrix" if inside else "other_weight"
+    is_in_block = any(isinstance(holder, Block | FeedForward) for holder in holders)
+    return "hidden_matrix" if is_in_block else "other_weight"

@@ -12,11 +12,10 @@ class Rotation(NamedTuple):
 
 
 def rotation_at(positions: Tensor, d_rotary: int, theta: float, dtype: torch.dtype) -> Rotation:
-    """Angles are at least float32: bfloat16 cannot tell position 256 from 257."""
+    """The angles are at least float32, because bfloat16 cannot tell position 256 from 257."""
     exact = torch.promote_types(dtype, torch.float32)
-    frequencies = 1.0 / theta ** (
-        torch.arange(0, d_rotary, 2, device=positions.device, dtype=exact) / d_rotary
-    )
+    exponents = torch.arange(0, d_rotary, 2, device=positions.device, dtype=exact) / d_rotary
+    frequencies = 1.0 / theta**exponents
     angles = positions[..., None, None] * frequencies
     return Rotation(angles.cos(), angles.sin())
 
@@ -26,5 +25,6 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = rotation
     half = cos.shape[-1]
     a, b, rest = x.split_with_sizes([half, half, x.shape[-1] - 2 * half], dim=-1)
-    turned = torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)
-    return torch.cat([*turned, rest], dim=-1).to(x.dtype)
+    turned_a = torch.addcmul(a * cos, b, sin, value=-1)
+    turned_b = torch.addcmul(b * cos, a, sin)
+    return torch.cat([turned_a, turned_b, rest], dim=-1).to(x.dtype)

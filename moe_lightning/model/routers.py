@@ -14,8 +14,7 @@ from moe_lightning.kernels.sorting import check_experts
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.initialization import init_matrix
 from moe_lightning.model.routing import Routing
-
-EMPTY = -1
+from moe_lightning.model.slots import EMPTY, Slots, with_empty_slots
 
 
 class Router(nn.Module):
@@ -23,11 +22,11 @@ class Router(nn.Module):
 
     A router of your own overrides any of them. Each must treat tokens one by one, or the model stops
     being causal. All run in float32, whatever the precision of the rest. `token_ids` is None if
-    an `MoELayer` was called without them. With `zero_experts`, those follow the real ones in all four.
+    an `MoELayer` was called without them. Any `zero_experts` follow the real experts in every step.
     """
 
-    selection_bias: Tensor  # [experts]; moves the choice, never the weights. Balancers update it
-    previous_routing: Routing | None = None  # during a call: the MoE layer before's, for the same tokens
+    selection_bias: Tensor  # [experts]. Balancers update it. It moves the choice, but never the weights
+    previous_routing: Routing | None = None  # the previous MoE layer's routing, during a call
     training_step = 0  # the optimiser steps that the model has taken
 
     def __init__(self, arch: Architecture, layer: int) -> None:
@@ -40,6 +39,20 @@ class Router(nn.Module):
         self.weight = nn.Parameter(init_matrix(arch, "router", outputs, arch.d_model))
         self.register_buffer("selection_bias", torch.zeros(arch.moe.num_experts, dtype=torch.float32))
 
+    def forward(self, x: Tensor, token_ids: Tensor | None, mask: Tensor) -> Routing:
+        """Route `x` [tokens, d_model]. `token_ids` is [batch, time], and `mask` [tokens]."""
+        batch, time = (1, x.shape[0]) if token_ids is None else token_ids.shape
+        token_ids = None if token_ids is None else token_ids.flatten()
+        with without_autocast(x):
+            logits = self.logits(x if x.dtype.itemsize >= 4 else x.float(), token_ids)
+            logits = self._with_temperature_and_noise(logits)
+            scores = self.scores(logits)
+            probs = self._probabilities(scores)
+            chosen = self.select(scores.detach(), token_ids)
+            slots = self._slots(scores, chosen)
+            weights = self.weigh(slots.scores, slots.outputs)
+            return self._routing(logits, scores, probs, slots, weights, mask, (batch, time))
+
     def logits(self, x: Tensor, token_ids: Tensor | None) -> Tensor:
         """[tokens, d_model], [tokens] -> [tokens, experts]"""
         return F.linear(x, self.weight.to(x.dtype))
@@ -49,15 +62,12 @@ class Router(nn.Module):
 
     def select(self, scores: Tensor, token_ids: Tensor | None) -> Tensor:
         """[tokens, experts], [tokens] -> [tokens, top_k]. EMPTY, which is -1, leaves a slot empty."""
-        zero_experts = self.moe.zero_experts
-        merit = scores + (
-            F.pad(self.selection_bias, (0, zero_experts)) if zero_experts else self.selection_bias
-        )
+        bias = self.selection_bias
+        if self.moe.zero_experts:
+            bias = F.pad(bias, (0, self.moe.zero_experts))
+        merit = scores + bias
         if self.config.top_groups < self.config.groups:
             merit = limit_to_groups(merit, self.config.groups, self.config.top_groups)
-        return self._best_experts(merit)
-
-    def _best_experts(self, merit: Tensor) -> Tensor:
         return merit.topk(self.moe.top_k).indices
 
     def weigh(self, scores: Tensor, experts: Tensor) -> Tensor:
@@ -69,66 +79,71 @@ class Router(nn.Module):
             weights = normalize(weights)
         return weights if self.config.scale == 1 else weights * self.config.scale
 
-    def forward(self, x: Tensor, token_ids: Tensor | None, mask: Tensor) -> Routing:
-        """Route `x` [tokens, d_model]. `token_ids` is [batch, time], and `mask` [tokens]."""
-        batch, time = (1, x.shape[0]) if token_ids is None else token_ids.shape
-        token_ids = None if token_ids is None else token_ids.flatten()
-        with without_autocast(x):
-            logits = self.logits(x if x.dtype.itemsize >= 4 else x.float(), token_ids)
-            if self.config.temperature != 1:
-                logits = logits / self.config.temperature
-            if self.training and self.config.noise:
-                logits = logits + self.config.noise * torch.randn_like(logits)
-            scores = self.scores(logits)
-            is_softmax = self.config.score == "softmax" and type(self).scores is Router.scores
-            real = scores[:, : self.moe.num_experts] if self.moe.zero_experts else scores
-            probs = scores if is_softmax and real is scores else normalize(real)
-            experts = self.select(scores.detach(), token_ids)
-            if self.fills_every_slot:
-                weights, empty = self.weigh(scores, experts), torch.zeros_like(experts, dtype=torch.bool)
-                passthrough = None
-            else:
-                experts, weights, empty, passthrough = self._weigh_filled(scores, experts)
-        if self.moe.zero_experts:  # from here on, each is an empty slot
-            logits = logits[:, : self.moe.num_experts]
-        dropped = torch.zeros_like(empty)
-        return Routing(
-            logits, real, probs, experts, weights, mask, dropped, (batch, time), empty, passthrough
-        )
-
     @property
     def fills_every_slot(self) -> bool:
-        """Known from the code alone, so that top-k routing never has to look for empty slots."""
-        # Not by `self.select.__func__`, which is another object under torch.compile.
+        """Whether the code alone shows that no slot is ever empty, so that nothing has to look for one."""
+        # `self.select.__func__` cannot tell, because it is another object under torch.compile.
         is_top_k = type(self).select in TOP_K_SELECTS and "select" not in self.__dict__
         return is_top_k and type(self).forward is Router.forward and not self.moe.zero_experts
 
-    def _weigh_filled(self, scores: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """The `experts`, `weights`, `empty` and `passthrough` of a Routing."""
-        real, wanted = self.moe.num_experts, [scores.shape[0], self.moe.top_k]
-        if list(chosen.shape) != wanted or chosen.is_floating_point():
+    def _with_temperature_and_noise(self, logits: Tensor) -> Tensor:
+        if self.config.temperature != 1:
+            logits = logits / self.config.temperature
+        if self.training and self.config.noise:
+            logits = logits + self.config.noise * torch.randn_like(logits)
+        return logits
+
+    def _of_real_experts(self, values: Tensor) -> Tensor:
+        return values[:, : self.moe.num_experts] if self.moe.zero_experts else values
+
+    def _probabilities(self, scores: Tensor) -> Tensor:
+        """The scores, normalised over the real experts. Balancers and statistics read them."""
+        is_softmax = self.config.score == "softmax" and type(self).scores is Router.scores
+        if is_softmax and not self.moe.zero_experts:
+            return scores
+        return normalize(self._of_real_experts(scores))
+
+    def _slots(self, scores: Tensor, chosen: Tensor) -> Slots:
+        """Check what `select` returned, and give each empty slot a valid index."""
+        if self.fills_every_slot:
+            return Slots(scores, outputs=chosen, experts=chosen)
+        shape = [scores.shape[0], self.moe.top_k]
+        if list(chosen.shape) != shape or chosen.is_floating_point():
             raise UserError(
                 f"{type(self).__name__}.select returned {chosen.dtype} of {list(chosen.shape)}, not "
-                f"indices of [tokens, top_k], {wanted}. Set model.arch.moe.top_k to the most experts that a "
+                f"indices of [tokens, top_k], {shape}. Set model.arch.moe.top_k to the most experts that a "
                 "token may visit, and fill unused slots with -1"
             )
-        check_experts(chosen, real + self.moe.zero_experts, EMPTY)
-        chosen = chosen.long()
-        unused, is_zero_expert = chosen == EMPTY, chosen >= real
-        empty = unused | is_zero_expert
-        # An empty slot names an expert that the token did not choose, so that a scatter overwrites no weight.
-        taken = scores.new_zeros(wanted[0], real + 1).scatter(-1, chosen.masked_fill(empty, real), real)
-        spare = self._best_experts(-taken[:, :real] - torch.arange(real, device=scores.device))
-        experts = torch.where(empty, spare.gather(-1, (empty.cumsum(-1) - 1).clamp(min=0)), chosen)
-        # `weigh` sees a score of 0 there, so that renormalising leaves it out.
-        slots = torch.where(unused, experts, chosen)
-        hidden = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, slots, unused)
-        weights = self.weigh(scores.masked_fill(hidden, 0.0), slots)
-        passthrough = (weights * is_zero_expert).sum(-1) if self.moe.zero_experts else None
-        return experts, weights.masked_fill(empty, 0.0), empty, passthrough
+        check_experts(chosen, self.moe.num_experts + self.moe.zero_experts, EMPTY)
+        return with_empty_slots(scores, chosen.long(), self.moe)
+
+    def _routing(
+        self,
+        logits: Tensor,
+        scores: Tensor,
+        probs: Tensor,
+        slots: Slots,
+        weights: Tensor,
+        mask: Tensor,
+        shape: tuple[int, int],
+    ) -> Routing:
+        """A Routing knows only the real experts. To it, a zero-computation expert is an empty slot."""
+        empty = torch.zeros_like(slots.experts, dtype=torch.bool) if slots.empty is None else slots.empty
+        return Routing(
+            logits=self._of_real_experts(logits),
+            scores=self._of_real_experts(scores),
+            probs=probs,
+            experts=slots.experts,
+            weights=slots.expert_weights(weights),
+            mask=mask,
+            dropped=torch.zeros_like(empty),
+            shape=shape,
+            empty=empty,
+            passthrough=slots.passthrough(weights),
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # In bfloat16 a step of 0.001 is lost on a bias of 0.5, so the bias follows the device alone.
+        # In bfloat16 a step of 0.001 is lost on a bias of 0.5. So the bias changes its device but never its dtype.
         bias = self.selection_bias
         super()._apply(fn, recurse)
         if self.selection_bias.dtype != torch.float32:
@@ -154,7 +169,8 @@ class HashRouter(Router):
         for _ in range(3):  # an integer mix, so that every device and torch release agrees
             key = key & 0xFFFFFFFF
             key = (key ^ (key >> 16)) * 0x45D9F3B
-        return ((key & 0xFFFFFFFF) * self.moe.num_experts + experts).topk(self.moe.top_k).indices
+        merit = (key & 0xFFFFFFFF) * self.moe.num_experts + experts  # adding the index rules out ties
+        return merit.topk(self.moe.top_k).indices
 
     def weigh(self, scores: Tensor, experts: Tensor) -> Tensor:
         return scores.new_full(experts.shape, self.config.scale / self.moe.top_k)
@@ -174,8 +190,9 @@ class TopPRouter(Router):
 
     def select(self, scores: Tensor, token_ids: Tensor | None) -> Tensor:
         best = super().select(scores, token_ids)
-        so_far = normalize(scores).gather(-1, best).cumsum(-1)
-        return best.masked_fill(F.pad(so_far[:, :-1], (1, 0)) >= self.p, EMPTY)
+        cumulative = normalize(scores).gather(-1, best).cumsum(-1)
+        before_this_expert = F.pad(cumulative[:, :-1], (1, 0))
+        return best.masked_fill(before_this_expert >= self.p, EMPTY)
 
 
 class ReLURouter(Router):
@@ -213,7 +230,7 @@ def limit_to_groups(merit: Tensor, groups: int, top_groups: int) -> Tensor:
     return grouped.masked_fill(excluded[..., None], -torch.inf).flatten(-2)
 
 
-TOP_K_SELECTS = Router.select, HashRouter.select
+TOP_K_SELECTS = (Router.select, HashRouter.select)
 BUILT_IN_ROUTERS: dict[str, type[Router]] = {
     cls.__name__: cls for cls in (Router, HashRouter, TopPRouter, ReLURouter)
 }

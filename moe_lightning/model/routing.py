@@ -17,7 +17,7 @@ class Routing(NamedTuple):
     mask: Tensor  # [tokens], true for tokens that count in losses and statistics
     dropped: Tensor  # [tokens, top_k], true for assignments past their expert's capacity
     shape: tuple[int, int]  # batch, time
-    empty: Tensor | None = None  # [tokens, top_k], true for slots without an expert. A router always gives it
+    empty: Tensor | None = None  # [tokens, top_k], true for slots without an expert. A router always sets it
     passthrough: Tensor | None = None  # [tokens], the summed weight of the zero-computation experts
 
     @property
@@ -34,14 +34,14 @@ class Routing(NamedTuple):
         return counted if self.empty is None else counted & ~self.empty
 
     def without_zero_weights(self) -> "Routing":
-        """For statistics: a slot that the router gave a weight of 0 is as good as empty."""
+        """For statistics, count a slot as empty if the router gave it a weight of 0."""
         zeroed = (self.weights == 0) & ~self.dropped
         return self._replace(empty=zeroed if self.empty is None else zeroed | self.empty)
 
     def counts(self) -> Tensor:
         """[experts]: the assignments of the tokens that count, before any were dropped."""
         counted = self.assigned().flatten().long()
-        # Not bincount: on a GPU that waits for the device to learn the largest index.
+        # On a GPU, bincount would wait for the device to learn the largest index.
         return counted.new_zeros(self.num_experts).scatter_add_(0, self.experts.flatten(), counted)
 
     def shares(self) -> Tensor:
@@ -52,7 +52,8 @@ class Routing(NamedTuple):
     def token_mean(self, values: Tensor) -> Tensor:
         """The mean of `values`, [tokens] or [tokens, n], over the tokens that count."""
         mask = self.mask.to(values.dtype)
-        return (values * (mask if values.ndim == 1 else mask[:, None])).sum(0) / mask.sum().clamp(min=1)
+        masked = values * (mask if values.ndim == 1 else mask[:, None])
+        return masked.sum(0) / mask.sum().clamp(min=1)
 
     def entropy(self) -> Tensor:
         """The mean entropy of the router's probabilities, in nats."""

@@ -30,7 +30,7 @@ class ModelOutput(NamedTuple):
     loss: Tensor | None  # with `targets`: their cross-entropy in nats, with no auxiliary term
 
 
-class Context(NamedTuple):
+class BatchContext(NamedTuple):
     """What every block needs to know about the batch."""
 
     token_ids: Tensor
@@ -41,7 +41,8 @@ class Context(NamedTuple):
     cache: KVCache | None
 
 
-def times(x: Tensor, factor: float) -> Tensor:
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """A factor of 1, which is the usual one, costs no operation."""
     return x if factor == 1 else x * factor
 
 
@@ -56,25 +57,27 @@ class Block(nn.Module):
             self.attention = Attention(arch, layer)
         self.ffn_norm = build_norm(arch, arch.norm_eps)
         with seeded(seed, "ffn", layer):
-            sparse = layer in arch.moe_layers
-            self.ffn = MoELayer(arch, layer) if sparse else FeedForward(arch, arch.d_ff)
+            is_moe = layer in arch.moe_layers
+            self.ffn = MoELayer(arch, layer) if is_moe else FeedForward(arch, arch.d_ff)
 
     def forward(
-        self, x: Tensor, context: Context, previous: Routing | None = None
+        self, x: Tensor, context: BatchContext, previous: Routing | None = None
     ) -> tuple[Tensor, Routing | None]:
         y = self.attention(self.attention_norm(x), context.rotation, context.visible, context.cache)
-        x = self._add(x, y, self.attention_dropout)
+        x = self._add_branch(x, y, self.attention_dropout)
         if isinstance(self.ffn, MoELayer):
             y, routing = self.ffn(
                 self.ffn_norm(x), context.token_ids, context.attention_mask, context.stats_mask, previous
             )
         else:
-            y, routing = self.ffn(self.ffn_norm(x)), None
-        return self._add(x, y, self.ffn_dropout), routing
+            y = self.ffn(self.ffn_norm(x))
+            routing = None
+        return self._add_branch(x, y, self.ffn_dropout), routing
 
-    def _add(self, x: Tensor, branch: Tensor, dropout: float) -> Tensor:
-        branch = F.dropout(branch, dropout) if dropout and self.training else branch
-        return x + times(branch, self.residual_multiplier)
+    def _add_branch(self, x: Tensor, branch: Tensor, dropout: float) -> Tensor:
+        if dropout and self.training:
+            branch = F.dropout(branch, dropout)
+        return x + scaled(branch, self.residual_multiplier)
 
 
 class Head(nn.Module):
@@ -166,7 +169,7 @@ class CausalLM(BackendModule):
 
     @fast_path(fast_cross_entropy, covers=[project, Head.forward])
     def cross_entropy(self, hidden: Tensor, targets: Tensor, reduction: Literal["mean", "none"]) -> Tensor:
-        """In at least float32. Targets of -100 are ignored."""
+        """The loss of the hidden states, in at least float32. Targets of -100 are ignored."""
         logits = self.project(hidden).flatten(0, -2)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         loss = F.cross_entropy(logits, targets.flatten(), reduction=reduction)
@@ -185,30 +188,25 @@ class CausalLM(BackendModule):
         reduction: Literal["mean", "none"] = "mean",
         logits: bool = True,
     ) -> ModelOutput:
-        """
+        """Predict the token that follows each position.
+
         Args:
             input_ids: [batch, time].
             attention_mask: [batch, cached + time]; true or 1 keeps a token.
             positions: [time] or [batch, time]. By default 0, 1, 2, ... after the cached tokens.
             stats_mask: [batch, time]; the tokens that count in usage statistics and balance losses.
                 By default those that `attention_mask` keeps.
-            document_ids: [batch, cached + time]. A token sees only those with its own number, and by
-                default its position counts only those.
+            document_ids: [batch, cached + time]. A token sees only the tokens of its own document, and by
+                default its position counts from that document's start.
             cache: Holds the earlier tokens, and takes these.
             targets: [batch, time], -100 to ignore. Gives `loss` in place of the logits.
             reduction: The mean over targets, or "none" for a loss of [batch, time].
             logits: False stops at the hidden states.
         """
-        arch, time = self.arch, input_ids.shape[1]
+        arch = self.arch
+        time = input_ids.shape[1]
         past = 0 if cache is None else cache.length
-        if past + time > arch.context_length:
-            raise UserError(
-                f"a sequence of {past + time} tokens is past the context_length of {arch.context_length}"
-            )
-        if document_ids is not None and document_ids.shape != (len(input_ids), past + time):
-            raise UserError(
-                f"document_ids must be {[len(input_ids), past + time]}, not {[*document_ids.shape]}"
-            )
+        self._check_length(input_ids, document_ids, past + time)
         keep = None if attention_mask is None else attention_mask.bool()
         visible = visibility(keep, document_ids, time, past, input_ids.device)
         if positions is None and document_ids is not None and visible is not None:
@@ -216,7 +214,7 @@ class CausalLM(BackendModule):
         elif positions is None:
             positions = torch.arange(past, past + time, device=input_ids.device)
 
-        x = times(self.token_embedding(input_ids), arch.embedding_multiplier)
+        x = scaled(self.token_embedding(input_ids), arch.embedding_multiplier)
         if self.training:
             self.training_dtype = product_dtype(x)
         rotation = None
@@ -224,28 +222,41 @@ class CausalLM(BackendModule):
             x = x + self.position_embedding(positions)
         else:
             rotation = rotation_at(positions, arch.d_rotary, arch.rope_theta, x.dtype)
-        context = Context(
-            input_ids,
-            None if keep is None else keep[:, past:],
-            None if stats_mask is None else stats_mask.bool(),
-            rotation,
-            visible,
-            cache,
+        context = BatchContext(
+            token_ids=input_ids,
+            attention_mask=None if keep is None else keep[:, past:],
+            stats_mask=None if stats_mask is None else stats_mask.bool(),
+            rotation=rotation,
+            visible=visible,
+            cache=cache,
         )
+        x, routings = self._run_blocks(x, context)
+        if cache is not None:
+            cache.length += time
+
+        hidden = scaled(self.final_norm(x), 1 / arch.logits_scaling)
+        if targets is not None:
+            loss = self.cross_entropy(hidden, targets, reduction)
+            return ModelOutput(None, routings, hidden, loss)
+        return ModelOutput(self.project(hidden) if logits else None, routings, hidden, None)
+
+    def _check_length(self, input_ids: Tensor, document_ids: Tensor | None, length: int) -> None:
+        """`length` counts the cached tokens too."""
+        limit = self.arch.context_length
+        if length > limit:
+            raise UserError(f"a sequence of {length} tokens is past the context_length of {limit}")
+        if document_ids is not None and document_ids.shape != (len(input_ids), length):
+            raise UserError(f"document_ids must be {[len(input_ids), length]}, not {[*document_ids.shape]}")
+
+    def _run_blocks(self, x: Tensor, context: BatchContext) -> tuple[Tensor, list[Routing]]:
         routings: list[Routing] = []
         for block in self.blocks:
-            # No router of ours reads it, and as an input it would cost a block more to compile and to shard.
-            previous = routings[-1] if routings and arch.has_own_router else None
+            # Only a user's router reads it, and a block with more inputs costs more to compile and to shard.
+            previous = routings[-1] if routings and self.arch.has_own_router else None
             if self.checkpoint_activations and torch.is_grad_enabled():
                 x, routing = checkpoint(block, x, context, previous, use_reentrant=False)
             else:
                 x, routing = block(x, context, previous)
             if routing is not None:
                 routings.append(routing)
-        if cache is not None:
-            cache.length += time
-
-        hidden = times(self.final_norm(x), 1 / arch.logits_scaling)
-        if targets is not None:
-            return ModelOutput(None, routings, hidden, self.cross_entropy(hidden, targets, reduction))
-        return ModelOutput(self.project(hidden) if logits else None, routings, hidden, None)
+        return x, routings

@@ -18,14 +18,15 @@ def is_distributed() -> bool:
 
 @cache
 def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    """Flags and tallies live on the CPU. Passing them over gloo keeps the host from waiting for a GPU."""
+    """Flags and counts are on the CPU. Passing them over gloo keeps the host from waiting for a GPU."""
     return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
 
 def sum_over_processes(tensor: Tensor) -> Tensor:
-    """Sums in place."""
+    """Replace the tensor's values by their sums over all processes, and return it."""
     if is_distributed():
-        dist.all_reduce(tensor, group=_host_group(dist.group.WORLD) if tensor.is_cpu else None)
+        group = _host_group(dist.group.WORLD) if tensor.is_cpu else None
+        dist.all_reduce(tensor, group=group)
     return tensor
 
 
@@ -39,7 +40,7 @@ def gather_from_processes(value: T) -> list[T]:
 
 
 def signal_to_any_process() -> int:
-    """The same signal in all processes, though it may have reached one alone. 0: none has come."""
+    """The number of a signal that any process has received, or 0. Every process gets the same answer."""
     if not is_distributed():
         return signals.received()
     number = torch.tensor(signals.received())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_lightning.kernels.autograd import Context
 from moe_lightning.kernels.feedforward import FeedForwardWeights
-from moe_lightning.model.moe import Work
+from moe_lightning.model.moe import ExpertInputs
 from moe_lightning.model.routing import Routing
 from moe_lightning.shards import local
 
@@ -19,31 +19,35 @@ class _Exchange(torch.autograd.Function):
     def forward(
         ctx: Context, rows: Tensor, send: list[int], receive: list[int], group: dist.ProcessGroup
     ) -> Tensor:
-        ctx.settings = receive, send, group
+        ctx.settings = (send, receive, group)
         received = rows.new_empty(sum(receive), rows.shape[1])
         dist.all_to_all_single(received, rows.contiguous(), receive, send, group=group)
         return received
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(grad, *ctx.settings), None, None, None
+        send, receive, group = ctx.settings
+        return _Exchange.apply(grad, receive, send, group), None, None, None
 
 
 class AllToAllDispatch:
-    """Stands in for `dispatch_locally`. Process r of `group` holds the r-th run of experts."""
+    """Takes the place of `dispatch_locally`. Process r of `group` holds the r-th slice of the experts."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
         self.size = dist.get_world_size(group)
 
     @torch.compiler.disable  # the number of rows that arrive changes with every batch
-    def __call__(self, x: Tensor, routing: Routing, networks: FeedForwardWeights) -> Work:
-        count, empty = routing.num_experts, routing.empty  # empty slots sort last, and do not travel
-        wanted = routing.experts if empty is None else routing.experts.masked_fill(empty, count)
-        wanted, order = wanted.flatten().sort(stable=True)
-        outgoing = wanted.new_zeros(count + 1).scatter_add_(0, wanted, torch.ones_like(wanted))[:count]
+    def __call__(self, x: Tensor, routing: Routing, networks: FeedForwardWeights) -> ExpertInputs:
+        count = routing.num_experts
+        chosen = routing.experts
+        if routing.empty is not None:  # empty slots sort last, and are not sent
+            chosen = chosen.masked_fill(routing.empty, count)
+        chosen, order = chosen.flatten().sort(stable=True)
+        outgoing = chosen.new_zeros(count + 1).scatter_add_(0, chosen, torch.ones_like(chosen))[:count]
         incoming = torch.empty_like(outgoing)  # [process, local expert], flattened
         dist.all_to_all_single(incoming, outgoing, group=self.group)
+        # The numbers of rows for and from each process. Read together, they wait for a GPU only once.
         send, receive = torch.stack([outgoing, incoming]).view(2, self.size, -1).sum(-1).tolist()
 
         rows = x.index_select(0, order[: sum(send)] // routing.top_k)
@@ -60,5 +64,5 @@ class AllToAllDispatch:
             by_token = returned.index_select(0, order.argsort()).unflatten(0, routing.experts.shape)
             return (by_token * routing.weights[..., None]).sum(1).to(x.dtype)
 
-        held = FeedForwardWeights(*(local(field) for field in networks))  # type: ignore[arg-type]
-        return Work(rows, experts, routing.weights.new_ones(experts.shape), held, None, combine)
+        weights = routing.weights.new_ones(experts.shape)  # `combine` applies the real ones
+        return ExpertInputs(rows, experts, weights, networks.map_tensors(local), None, combine)

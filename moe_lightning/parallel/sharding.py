@@ -26,22 +26,11 @@ def build_sharded(
 ) -> CausalLM:
     """The model, sharded while it is still on the meta device, then filled one block at a time.
 
-    With `expert_group`, each run of that many processes shares out the experts.
+    With `expert_group`, the processes form groups of that size, and each group splits the experts.
     """
     model = skeleton(arch, backend).to(dtype)
     world = dist.get_world_size()
-    experts: set[nn.Parameter] = set()
-    if expert_group is not None:
-        grid = init_device_mesh(
-            device.type, (world // expert_group, expert_group), mesh_dim_names=("data", "expert")
-        )
-        for layer in model.moe_layers():
-            layer.dispatch = AllToAllDispatch(grid.get_group("expert"))
-            for name, stack in list(layer.experts.named_parameters()):
-                mine = stack.new_empty(len(stack) // expert_group, *stack.shape[1:])
-                sharded = nn.Parameter(DTensor.from_local(mine, grid, [Replicate(), Shard(0)]))
-                layer.experts.register_parameter(name, sharded)
-                experts.add(sharded)
+    experts = set() if expert_group is None else _shard_experts(model, device, expert_group)
     mesh = init_device_mesh(device.type, (world,))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, ignored_params=experts)
@@ -52,16 +41,39 @@ def build_sharded(
         for prefix, part in build_parts(arch, seed):
             for name, value in [*part.named_parameters(prefix), *part.named_buffers(prefix)]:
                 target = targets[name]
-                local(target).copy_(value[local_rows(target)] if target.ndim else value)
+                rows = value[local_rows(target)] if target.ndim else value
+                local(target).copy_(rows)
     return model
 
 
-def average_expert_gradients(model: CausalLM) -> None:
-    """An expert's gradient has summed the losses of its group's processes; all others are means over all."""
+def _shard_experts(model: CausalLM, device: torch.device, group_size: int) -> set[nn.Parameter]:
+    """Leave each process its slice of every stack of experts. Returns those parameters."""
+    groups = dist.get_world_size() // group_size
+    mesh = init_device_mesh(device.type, (groups, group_size), mesh_dim_names=("data", "expert"))
+    parameters = set()
     for layer in model.moe_layers():
-        if isinstance(layer.dispatch, AllToAllDispatch):
-            for stack in cast(list[DTensor], [p for p in layer.experts.parameters() if p.requires_grad]):
-                grad = local(stack.grad)
-                if stack.device_mesh["data"].size() > 1:
-                    dist.all_reduce(grad, group=stack.device_mesh.get_group("data"))
-                grad.div_(dist.get_world_size())
+        layer.dispatch = AllToAllDispatch(mesh.get_group("expert"))
+        for name, stack in list(layer.experts.named_parameters()):
+            own_slice = stack.new_empty(len(stack) // group_size, *stack.shape[1:])
+            sharded = nn.Parameter(DTensor.from_local(own_slice, mesh, [Replicate(), Shard(0)]))
+            layer.experts.register_parameter(name, sharded)
+            parameters.add(sharded)
+    return parameters
+
+
+def average_expert_gradients(model: CausalLM) -> None:
+    """Make the experts' gradients means over all processes, as the other gradients are already.
+
+    After the backward pass, each is a sum over the processes of its own group.
+    """
+    for layer in model.moe_layers():
+        if not isinstance(layer.dispatch, AllToAllDispatch):
+            continue
+        for stack in layer.experts.parameters():
+            if not stack.requires_grad:
+                continue
+            mesh = cast(DTensor, stack).device_mesh
+            grad = local(stack.grad)
+            if mesh["data"].size() > 1:
+                dist.all_reduce(grad, group=mesh.get_group("data"))
+            grad.div_(dist.get_world_size())

@@ -8,7 +8,7 @@ import dataclasses
 import random
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,19 +22,38 @@ from moe_lightning.model.routers import Router
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.shards import is_sharded
 
-ROWS, TIME = 4, 64
-# A limit on an expert's tokens binds only in a large batch. A wide or deep model gets fewer, to stay quick.
-LARGE_BATCH, LARGE_BATCH_ACTIVATIONS = 8192, 2**20
+ROWS = 4
+TIME = 64
+# A limit on an expert's tokens has an effect only in a large batch. For a wide or deep model that batch is
+# smaller, so that the check stays quick.
+LARGE_BATCH_TOKENS = 8192
+LARGE_BATCH_ACTIVATIONS = 2**20
 TOLERANCE = 1e-4  # of the largest value. Rounding differs, since an expert's rows are multiplied together
 OVERRIDE = "To train it anyway, set --model.check_causality=false"
 
 
+class Trial(NamedTuple):
+    training: bool
+    step: int
+    rows: int
+    time: int
+
+    def describe(self) -> str:
+        """The words that follow "sees later tokens" in the error."""
+        words = ""
+        if self.training:
+            words += f" in training mode at step {self.step}"
+        if self.rows > ROWS:
+            words += f" in a batch of {self.rows * self.time:,} tokens"
+        return words
+
+
 def has_own_parts(module: nn.Module) -> bool:
-    """Whether a class of the user's own is in it, the routers apart."""
+    """Whether it contains a module of the user's own class, other than a router."""
     if isinstance(module, Router):
         return False
     is_own = type(module).__module__.partition(".")[0] not in ("moe_lightning", "torch")
-    return is_own or any(map(has_own_parts, module.children()))
+    return is_own or any(has_own_parts(child) for child in module.children())
 
 
 def check_causality(arch: Architecture, last_step: int, model: CausalLM | None = None) -> None:
@@ -45,46 +64,58 @@ def check_causality(arch: Architecture, last_step: int, model: CausalLM | None =
     name = "the model" if is_altered or arch.moe is None else arch.moe.router.class_path
     with isolate_rng(include_cuda=False), torch.device("cpu"), torch.no_grad():
         _seed(0)
-        subject = _with_random_weights(copy.deepcopy(model) if is_altered and model else _narrow_model(arch))
-        time = min(TIME, arch.context_length)
-        many = min(LARGE_BATCH, LARGE_BATCH_ACTIVATIONS // (arch.d_model * arch.n_layers)) // time
-        trials = [(False, 0, ROWS), (True, 0, ROWS), (True, last_step, ROWS)]
-        for training, step, rows in trials + [(True, last_step, many)] * (many > ROWS):
-            subject.train(training).set_training_step(step)
-            try:
-                leaks = list(_leaks(subject, rows, time, with_logits=is_altered))
-            except (IndexError, RuntimeError) as error:
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                reason = str(error).partition("\n")[0]
-                raise UserError(
-                    f"{name} fails in {place.name}, {place.filename}:{place.lineno}: {reason}"
-                ) from error
-            if len(leaks) > 1:  # one alone may be a near tie between two experts, which rounding has tipped
-                mode = f" in training mode at step {step}" if training else ""
-                mode += f" in a batch of {rows * time:,} tokens" if rows > ROWS else ""
-                raise UserError(
-                    f"{name} sees later tokens{mode}, so its loss would be void: {leaks[0]}.\n"
-                    f"Treat tokens one by one, or use earlier ones alone. {OVERRIDE}"
-                )
+        subject = copy.deepcopy(model) if model is not None and is_altered else _narrow_model(arch)
+        subject = _with_random_weights(subject)
+        for trial in _trials(arch, last_step):
+            _check_trial(subject, name, trial, with_logits=is_altered)
+
+
+def _trials(arch: Architecture, last_step: int) -> list[Trial]:
+    time = min(TIME, arch.context_length)
+    trials = [
+        Trial(training=False, step=0, rows=ROWS, time=time),
+        Trial(training=True, step=0, rows=ROWS, time=time),
+        Trial(training=True, step=last_step, rows=ROWS, time=time),
+    ]
+    tokens = min(LARGE_BATCH_TOKENS, LARGE_BATCH_ACTIVATIONS // (arch.d_model * arch.n_layers))
+    if tokens // time > ROWS:
+        trials.append(Trial(training=True, step=last_step, rows=tokens // time, time=time))
+    return trials
+
+
+def _check_trial(model: CausalLM, name: str, trial: Trial, with_logits: bool) -> None:
+    model.train(trial.training)
+    model.set_training_step(trial.step)
+    try:
+        leaks = list(_leaks(model, trial.rows, trial.time, with_logits))
+    except (IndexError, RuntimeError) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"{name} fails in {frame.name}, {frame.filename}:{frame.lineno}: {reason}") from error
+    if len(leaks) > 1:  # a single one may be a near tie between two experts, which rounding has flipped
+        raise UserError(
+            f"{name} sees later tokens{trial.describe()}, so its loss would be void: {leaks[0]}.\n"
+            f"Treat tokens one by one, or use earlier ones alone. {OVERRIDE}"
+        )
 
 
 def _seed(seed: int) -> None:
-    for set_seed in (torch.default_generator.manual_seed, np.random.seed, random.seed):
-        set_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
 
 
 def _narrow_model(arch: Architecture) -> CausalLM:
-    """With the routers as they will be, and all else so small that any model is checked quickly."""
+    """A model with the same routers, and everything else so small that the check is quick."""
     assert arch.moe is not None
     attention: dict[str, Any] = {"n_heads": 1, "n_kv_heads": None, "head_dim": 8, "rotary_fraction": 1.0}
     moe = dataclasses.replace(arch.moe, d_expert=8)
-    return CausalLM(
-        dataclasses.replace(arch, moe=moe, d_ff=8, tie_embeddings=True, init="torch", **attention), seed=0
-    )
+    narrow = dataclasses.replace(arch, moe=moe, d_ff=8, tie_embeddings=True, init="torch", **attention)
+    return CausalLM(narrow, seed=0)
 
 
 def _with_random_weights(model: CausalLM) -> CausalLM:
-    """A weight that starts at zero would hide what flows through it. The others keep their signs."""
+    """Replace the weights that are zero, which would hide what flows through them, and keep the others."""
     model = model.to("cpu", torch.float32)
     model.backend = "reference"
     for weight in model.parameters():
@@ -92,8 +123,9 @@ def _with_random_weights(model: CausalLM) -> CausalLM:
             scale = weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5
             weight.copy_(weight.where(weight != 0, scale * torch.randn_like(weight)))
     for part in model.modules():
-        if isinstance(part, FeedForward):  # an expert's noise goes by its rows, which later tokens move
-            part.dropout = 0.0, 0.0
+        if isinstance(part, FeedForward):  # an expert's dropout depends on its rows, which later tokens shift
+            part.hidden_dropout = 0.0
+            part.output_dropout = 0.0
     return model
 
 
@@ -101,9 +133,13 @@ def _leaks(model: CausalLM, rows: int, time: int, with_logits: bool) -> Iterator
     """What moves first when the tokens from some position on are replaced, for several positions."""
     _seed(1)
     draws = torch.randint(model.token_embedding.num_embeddings, (4, 2, rows, time))
-    for quarter in range(4) if rows == ROWS else (1, 2):
+    quarters = (0, 1, 2, 3) if rows == ROWS else (1, 2)
+    for quarter in quarters:
         ids, other = draws[quarter]  # new ones each time, so that one near tie cannot count twice
-        cut = min(max(3, time * quarter // 4) | 1, time - 1)  # odd, to fall inside any chunk of tokens
+        cut = max(3, time * quarter // 4)
+        if cut % 2 == 0:  # an odd position falls inside any chunk of tokens
+            cut += 1
+        cut = min(cut, time - 1)
         before = _observe(model, ids, with_logits)
         after = _observe(model, torch.cat([ids[:, :cut], other[:, cut:]], dim=1), with_logits)
         for name, values in before.items():
@@ -116,30 +152,35 @@ def _leaks(model: CausalLM, rows: int, time: int, with_logits: bool) -> Iterator
 
 
 def _observe(model: CausalLM, ids: Tensor, with_logits: bool) -> dict[str, Tensor]:
-    """Each [rows, time, n]. Every call starts from the same state, and draws the same noise."""
+    """What the model computes, each [rows, time, n]. Every call starts from the same state and noise."""
     model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     for layer in model.moe_layers():
-        moe, router = layer.router.moe, layer.router
+        router = layer.router
+        moe = router.moe
         outputs = moe.num_experts + moe.zero_experts
         for step, width in (("logits", outputs), ("scores", outputs), ("weigh", moe.top_k)):
             if getattr(type(router), step) is not getattr(Router, step):
-                setattr(router, step, _checked(getattr(router, step), [ids.numel(), width]))
+                setattr(router, step, _with_shape_check(getattr(router, step), [ids.numel(), width]))
     _seed(2)
-    out, seen = model(ids, logits=with_logits), {}
+    out = model(ids, logits=with_logits)
+    seen = {}
     for number, routing in zip(model.arch.moe_layers, out.routings, strict=False):
-        nothing = torch.zeros_like(routing.scores)
-        chosen = nothing.scatter_add(-1, routing.experts.long(), routing.assigned().to(nothing))
-        gates = nothing.scatter_add(-1, routing.experts.long(), routing.weights.to(nothing))
+        zeros = torch.zeros_like(routing.scores)
+        chosen = zeros.scatter_add(-1, routing.experts.long(), routing.assigned().to(zeros))
+        gates = zeros.scatter_add(-1, routing.experts.long(), routing.weights.to(zeros))
         seen[f"the experts of layer {number}"] = chosen.unflatten(0, ids.shape)
         seen[f"the routing weights of layer {number}"] = gates.unflatten(0, ids.shape)
-    seen |= {"the logits": out.logits} if with_logits else {"the input of the logits": out.hidden}
+    if with_logits:
+        seen["the logits"] = out.logits
+    else:
+        seen["the input of the logits"] = out.hidden
     for name, values in seen.items():
         if not values.isfinite().all():
             raise UserError(f"with random weights and tokens, {name} came to NaN or infinity. {OVERRIDE}")
     return seen
 
 
-def _checked(step: Callable[..., Tensor], shape: list[int]) -> Callable[..., Tensor]:
+def _with_shape_check(step: Callable[..., Tensor], shape: list[int]) -> Callable[..., Tensor]:
     def call(*args: object, **kwargs: object) -> Tensor:
         result = step(*args, **kwargs)
         if list(result.shape) != shape:

@@ -18,7 +18,7 @@ from moe_lightning import Architecture, CausalLM, MoEConfig, UserError, generate
 from moe_lightning.config.optim import OptimConfig
 from moe_lightning.errors import SetupWarning
 from moe_lightning.kernels import fast_path, paths
-from moe_lightning.kernels.native import library
+from moe_lightning.kernels.native import declarations, library
 from moe_lightning.model import attention, feedforward
 from moe_lightning.model.attention import Attention
 from moe_lightning.model.norms import RMSNorm
@@ -304,7 +304,7 @@ def test_a_tensor_without_memory_never_reaches_a_kernel():
     freed = torch.ones(4)
     freed.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="cannot read"):
-        library.addresses([freed])
+        declarations.addresses([freed])
 
 
 def test_a_copy_and_a_method_with_no_source_still_run():

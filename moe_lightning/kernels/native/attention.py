@@ -1,4 +1,4 @@
-"""Causal attention on `attention.h`."""
+"""Causal attention, computed by `attention.h`."""
 
 from typing import Any, NamedTuple
 
@@ -7,38 +7,53 @@ from torch import Tensor
 
 from moe_lightning.devices.processors import bfloat16_unit
 from moe_lightning.kernels.autograd import Context, first_order
-from moe_lightning.kernels.native import library
-from moe_lightning.kernels.native.library import applies, call, save, saved, structure, threads_for
+from moe_lightning.kernels.interfaces import Rotation
+from moe_lightning.kernels.native import declarations, library
+from moe_lightning.kernels.native.library import applies, call, threads_for
+from moe_lightning.kernels.native.saving import save, saved
 
-MAX_TIME = 2048  # longer, a head's keys and values leave the cache
-
-Rotation = tuple[Tensor, Tensor]  # cos and sin, as in model/rotary.py
-Settings = tuple[int, int, float, float]  # heads, key-value heads, the scale, and the norm's eps
-Attention = structure("lllllllffpppppp")
+MAX_TIME = 2048  # in a longer sequence, a head's keys and values do not fit in the processor's cache
 
 
 class QKNorm(NamedTuple):
-    """RMSNorm gains, as long as a head or as all heads."""
+    """The RMSNorms of queries and keys. A gain is as long as one head, or as all heads together."""
 
     q_gain: Tensor | None = None
     k_gain: Tensor | None = None
     eps: float = 0.0
 
 
+class Settings(NamedTuple):
+    heads: int
+    kv_heads: int
+    scale: float
+    eps: float
+
+
+class Inputs(NamedTuple):
+    qkv: Tensor  # [batch, time, heads + 2 * kv_heads, d_head]
+    q_gain: Tensor | None
+    k_gain: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+
+
 def supports(x: Tensor, rotation: Rotation | None, norm: QKNorm, d_head: int) -> bool:
-    """`x` is [batch, time, width]. Sequences must share their positions, and a norm be over each head."""
-    gains = [gain for gain in norm[:2] if isinstance(gain, Tensor)]
-    if not (applies(x, *gains, *(rotation or ())) and x.ndim == 3 and x.shape[1] <= MAX_TIME):
+    """`x` is [batch, time, width]. All sequences must have the same positions, and each head its own norm."""
+    gains = [gain for gain in (norm.q_gain, norm.k_gain) if gain is not None]
+    if not applies(x, *gains) or x.ndim != 3 or x.shape[1] > MAX_TIME:
         return False
     if rotation is not None:
-        cos, sin = rotation[0].shape, rotation[1].shape
-        if not (cos == sin and cos[:-1] == (x.shape[1], 1) and 2 * cos[-1] <= d_head):
+        cos, sin = rotation
+        if not applies(cos, sin) or cos.shape != sin.shape:
+            return False
+        if cos.shape[:-1] != (x.shape[1], 1) or 2 * cos.shape[-1] > d_head:
             return False
     return all(gain.shape == (d_head,) for gain in gains)
 
 
 def prefers_float32(qkv: Tensor) -> bool:
-    """Whether to compute this in float32. With AMX, torch's attention in bfloat16 should be the faster."""
+    """Whether to cast bfloat16 inputs for this kernel. With AMX, torch's attention should be faster."""
     return (
         qkv.dtype is torch.bfloat16
         and qkv.is_cpu
@@ -48,27 +63,42 @@ def prefers_float32(qkv: Tensor) -> bool:
 
 
 def supports_step(qkv: Tensor, keys: Tensor, values: Tensor) -> bool:
-    """Whether a cache's buffers can take the token without torch."""
-    alone = qkv.shape[1] == 1 and not torch.is_grad_enabled()
-    return alone and applies(keys, values) and keys.is_contiguous() and values.is_contiguous()
+    """Whether the kernel can decode this token, and write it into a cache's buffers."""
+    is_decoding = qkv.shape[1] == 1 and not torch.is_grad_enabled()
+    return is_decoding and applies(keys, values) and keys.is_contiguous() and values.is_contiguous()
 
 
-def run(kernel: str, inputs: tuple[Any, ...], settings: Settings, *rest: Tensor | int, past: int = 0) -> None:
-    (qkv, _, _, cos, _), (heads, kv_heads, scale, eps) = inputs, settings
+def as_struct(inputs: Inputs, settings: Settings, past: int = 0) -> declarations.Attention:
+    qkv = inputs.qkv
     batch, time, _, d_head = qkv.shape
     threads = threads_for(qkv.numel() * (past + time))
-    scratch = qkv.new_empty(threads, call("attention_scratch", past + time, d_head))
-    sizes = batch, time, heads, kv_heads, d_head, 0 if cos is None else cos.shape[-1], threads
-    call(kernel, Attention(*sizes, scale, eps, *inputs, scratch), *rest)
+    return declarations.Attention(
+        batch=batch,
+        time=time,
+        heads=settings.heads,
+        kv_heads=settings.kv_heads,
+        d_head=d_head,
+        half_rotary=0 if inputs.cos is None else inputs.cos.shape[-1],
+        threads=threads,
+        scale=settings.scale,
+        eps=settings.eps,
+        qkv=qkv,
+        q_gain=inputs.q_gain,
+        k_gain=inputs.k_gain,
+        cos=inputs.cos,
+        sin=inputs.sin,
+        scratch=qkv.new_empty(threads, call("attention_scratch", past + time, d_head)),
+    )
 
 
 class Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, settings: Settings, *inputs: Any) -> Tensor:
-        """`inputs` are qkv, the gains of q and k, cos and sin."""
-        batch, time, _, d_head = inputs[0].shape
-        out = inputs[0].new_empty(batch, time, settings[0] * d_head)
-        run("attention_forward", inputs, settings, out)
+    def forward(ctx: Context, settings: Settings, *tensors: Any) -> Tensor:
+        """`tensors` are the fields of `Inputs`, which autograd must see one by one."""
+        inputs = Inputs(*tensors)
+        batch, time, _, d_head = inputs.qkv.shape
+        out = inputs.qkv.new_empty(batch, time, settings.heads * d_head)
+        call("attention_forward", as_struct(inputs, settings), out)
         save(ctx, *inputs)
         ctx.settings = settings
         return out
@@ -76,10 +106,15 @@ class Attend(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, q_gain, *_ = inputs = saved(ctx)
-        d_qkv, d_gains = torch.empty_like(qkv), qkv.new_zeros(len(qkv) * ctx.settings[1], 2, qkv.shape[3])
-        run("attention_backward", inputs, ctx.settings, grad.contiguous(), d_qkv, d_gains)
-        return None, d_qkv, *((None, None) if q_gain is None else d_gains.sum(0)), None, None
+        inputs = Inputs(*saved(ctx))
+        batch, _, _, d_head = inputs.qkv.shape
+        d_qkv = torch.empty_like(inputs.qkv)
+        d_gains = inputs.qkv.new_zeros(batch * ctx.settings.kv_heads, 2, d_head)
+        call("attention_backward", as_struct(inputs, ctx.settings), grad.contiguous(), d_qkv, d_gains)
+        if inputs.q_gain is None:
+            return None, d_qkv, None, None, None, None
+        d_q_gain, d_k_gain = d_gains.sum(0)
+        return None, d_qkv, d_q_gain, d_k_gain, None, None
 
 
 def attend(
@@ -91,23 +126,33 @@ def attend(
     scale: float,
     cached: tuple[Tensor, Tensor, int] | None = None,
 ) -> Tensor:
-    """[batch, time, sum(heads) * d_head] -> [batch, time, heads * d_head]. `heads` is of q, k and v.
+    """[batch, time, sum(heads) * d_head] -> [batch, time, heads[0] * d_head]
 
-    For one token without gradients, `cached` is buffers of keys and values, and how many they hold so far.
+    `heads` counts the heads of queries, keys and values. To decode one token without gradients, `cached`
+    gives the buffers of keys and values, and the number of tokens that they hold.
     """
-    if heads[0] % heads[1]:
-        raise ValueError(f"{heads[1]} key-value heads do not divide {heads[0]} heads")
-    qkv = qkv.unflatten(2, (heads[0] + 2 * heads[1], d_head))
-    settings = heads[0], heads[1], scale, norm.eps
-    given = qkv, norm.q_gain, norm.k_gain, *(rotation or (None, None))
-    inputs = tuple(t if t is None else t.contiguous() for t in given)
+    settings = Settings(heads=heads[0], kv_heads=heads[1], scale=scale, eps=norm.eps)
+    if settings.heads % settings.kv_heads:
+        raise ValueError(f"{settings.kv_heads} key-value heads do not divide {settings.heads} heads")
+    qkv = qkv.unflatten(2, (settings.heads + 2 * settings.kv_heads, d_head))
+    cos, sin = rotation or (None, None)
+    others = [
+        None if tensor is None else tensor.contiguous() for tensor in (norm.q_gain, norm.k_gain, cos, sin)
+    ]
+    inputs = Inputs(qkv.contiguous(), *others)
     if cached is None:
         return Attend.apply(settings, *inputs)
-    (keys, values, past), batch = cached, qkv.shape[0]
-    capacity, out = keys.shape[2], qkv.new_empty(batch, 1, heads[0] * d_head)
-    if not (0 <= past < capacity and keys.shape == values.shape == (batch, heads[1], capacity, d_head)):
+    return decode_step(inputs, settings, *cached)
+
+
+def decode_step(inputs: Inputs, settings: Settings, keys: Tensor, values: Tensor, past: int) -> Tensor:
+    batch, _, _, d_head = inputs.qkv.shape
+    capacity = keys.shape[2]
+    shape = (batch, settings.kv_heads, capacity, d_head)
+    if not 0 <= past < capacity or keys.shape != shape or values.shape != shape:
         raise IndexError(
             f"a cache of {list(keys.shape)} has no room for token {past + 1} of {batch} sequences"
         )
-    run("attention_step", inputs, settings, keys, values, capacity, past, out, past=past)
+    out = inputs.qkv.new_empty(batch, 1, settings.heads * d_head)
+    call("attention_step", as_struct(inputs, settings, past), keys, values, capacity, past, out)
     return out

@@ -1,33 +1,58 @@
-"""Muon's update on `muon.h`."""
+"""Muon's update, computed by `muon.h`."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_lightning.kernels.native.library import applies, call, structure
+from moe_lightning.kernels.native.declarations import Update
+from moe_lightning.kernels.native.library import applies, call
 
-MAX_SIDE = 256  # of the Gram matrix. Larger ones leave the cache, and torch's threads share them well
+MAX_SIDE = 256  # of the Gram matrix. A larger one leaves the cache, and torch's threads share it well
 
-Update = structure("ppplllf")
+
+class Parameter(NamedTuple):
+    """A matrix or a stack of them, with all that its update needs."""
+
+    weights: Tensor
+    grad: Tensor
+    momentum: Tensor
+    rate: float
 
 
 def supports(weights: Tensor, grad: Tensor, momentum: Tensor) -> bool:
+    tensors = (weights, grad, momentum)
     return (
-        applies(weights, grad, momentum)
+        applies(*tensors)
         and weights.ndim >= 2
         and min(weights.shape[-2:]) <= MAX_SIDE
-        and all(t.is_contiguous() and t.shape == weights.shape for t in (weights, grad, momentum))
+        and all(tensor.is_contiguous() and tensor.shape == weights.shape for tensor in tensors)
     )
 
 
-def native_muon(work: list[tuple[Tensor, Tensor, Tensor, float]], beta: float, decay: float) -> None:
-    """Updates each (weights, gradient, momentum, rate) in place."""
-    updates, matrices, room = [], 0, 0
-    for weights, grad, momentum, rate in work:
+def native_muon(parameters: list[Parameter], beta: float, decay: float) -> None:
+    """Update the weights and momenta in place."""
+    updates = []
+    matrices = 0
+    scratch_size = 0
+    for weights, grad, momentum, rate in parameters:
         rows, columns = weights.shape[-2:]
         count = weights.numel() // (rows * columns)
-        updates.append(Update(weights, momentum, grad, count, rows, columns, rate))
-        matrices, room = matrices + count, max(room, 2 * rows * columns + 4 * min(rows, columns) ** 2)
+        updates.append(
+            Update(
+                weights=weights,
+                momentum=momentum,
+                grad=grad,
+                count=count,
+                rows=rows,
+                columns=columns,
+                rate=rate,
+            )
+        )
+        matrices += count
+        scratch_size = max(scratch_size, 2 * rows * columns + 4 * min(rows, columns) ** 2)
     threads = torch.get_num_threads()
-    array = (type(updates[0]) * len(updates))(*updates)
-    call("muon_update", array, matrices, beta, decay, work[0][0].new_empty(threads, room), room, threads)
-    torch.autograd.graph.increment_version([weights for weights, *_ in work])
+    scratch = parameters[0].weights.new_empty(threads, scratch_size)
+    array_type = Update * len(updates)
+    call("muon_update", array_type(*updates), matrices, beta, decay, scratch, scratch_size, threads)
+    torch.autograd.graph.increment_version([parameter.weights for parameter in parameters])

@@ -1,14 +1,17 @@
-"""RMSNorm on `norm.h`."""
+"""RMSNorm, computed by `norm.h`."""
 
 import torch
 from torch import Tensor
 
 from moe_lightning.kernels.autograd import Context, first_order
-from moe_lightning.kernels.native.library import call, save, saved, threads_for
+from moe_lightning.kernels.native.library import call, threads_for
+from moe_lightning.kernels.native.saving import save, saved
 
 
-def normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    y, size, width = torch.empty_like(x), x.numel(), x.shape[-1]
+def norm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    width = x.shape[-1]
+    size = x.numel()
+    y = torch.empty_like(x)
     call("norm_forward", x, weight, y, size // width, width, eps, threads_for(size))
     return y
 
@@ -18,28 +21,23 @@ class Norm(torch.autograd.Function):
     def forward(ctx: Context, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         save(ctx, x, weight)
         ctx.settings = eps
-        return normed(x, weight, eps)
+        return norm_forward(x, weight, eps)
 
     @staticmethod
     @first_order
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = saved(ctx)
-        width, parts = x.shape[-1], threads_for(x.numel())
-        d_x, d_weights = torch.empty_like(x), x.new_zeros(parts, width)
-        call(
-            "norm_backward",
-            x,
-            weight,
-            grad.contiguous(),
-            d_x,
-            d_weights,
-            x.numel() // width,
-            width,
-            ctx.settings,
-            parts,
-        )
+        eps = ctx.settings
+        width = x.shape[-1]
+        rows = x.numel() // width
+        parts = threads_for(x.numel())
+        d_x = torch.empty_like(x)
+        d_weights = x.new_zeros(parts, width)  # each part sums its own rows
+        call("norm_backward", x, weight, grad.contiguous(), d_x, d_weights, rows, width, eps, parts)
         return d_x, d_weights.sum(0), None
 
 
 def native_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return (Norm.apply if torch.is_grad_enabled() else normed)(x.contiguous(), weight.contiguous(), eps)
+    if torch.is_grad_enabled():
+        return Norm.apply(x.contiguous(), weight.contiguous(), eps)
+    return norm_forward(x.contiguous(), weight.contiguous(), eps)

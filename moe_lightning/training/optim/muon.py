@@ -20,13 +20,16 @@ def iteration_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
 
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Push the singular values of each matrix of [n, out, in] towards 1, by Newton-Schulz iteration."""
-    a, b, c = 3.4445, -4.7750, 2.0315
+    a = 3.4445
+    b = -4.7750
+    c = 2.0315
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b * gram + c * gram @ gram
+        x = torch.baddbmm(x, polynomial, x, beta=a)  # a * x + polynomial @ x
     return x.mT if tall else x
 
 
@@ -37,7 +40,7 @@ class MuonWithAdamW(HasFastPaths, torch.optim.Optimizer):
     move between strategies.
     """
 
-    backend = "auto"  # as the model's: "reference" runs this file as it is written
+    backend = "auto"  # set to the model's. With "reference", this file runs as it is written
 
     def __init__(
         self, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float, momentum: float
@@ -53,25 +56,32 @@ class MuonWithAdamW(HasFastPaths, torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         for group in self.param_groups:
-            parameters = [p for p in group["params"] if p.grad is not None]
-            (self._muon if group["muon"] else self._adamw)(group, parameters)
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if group["muon"]:
+                self._muon(group, parameters)
+            else:
+                self._adamw(group, parameters)
         return loss
 
     def _adamw(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
-        for p in parameters:
-            if not self.state[p]:
-                step = torch.zeros((), dtype=torch.float32, device=p.device)
-                self.state[p].update(step=step, exp_avg=torch.zeros_like(p), exp_avg_sq=torch.zeros_like(p))
+        states = [self.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+                state["exp_avg"] = torch.zeros_like(parameter)
+                state["exp_avg_sq"] = torch.zeros_like(parameter)
         adamw(
-            [local(p) for p in parameters],
-            [local(p.grad) for p in parameters],
-            [local(self.state[p]["exp_avg"]) for p in parameters],
-            [local(self.state[p]["exp_avg_sq"]) for p in parameters],
-            [],
-            [self.state[p]["step"] for p in parameters],
+            params=[local(parameter) for parameter in parameters],
+            grads=[local(parameter.grad) for parameter in parameters],
+            exp_avgs=[local(state["exp_avg"]) for state in states],
+            exp_avg_sqs=[local(state["exp_avg_sq"]) for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
             fused=True,
             amsgrad=False,
             beta1=group["betas"][0],
@@ -82,25 +92,30 @@ class MuonWithAdamW(HasFastPaths, torch.optim.Optimizer):
             maximize=False,
         )
 
-    def update_matrix(self, group: dict[str, Any], p: Tensor) -> None:
-        assert p.grad is not None
-        beta, momentum = group["momentum"], self.state[p]["momentum"]
-        direction = p.grad.lerp(momentum.lerp_(p.grad, 1 - beta), beta)  # Nesterov
-        direction = direction.to(iteration_dtype(p.device, p.dtype))
-        if p.ndim == 3:  # a shard of a stack is whole experts
+    def update_matrix(self, group: dict[str, Any], parameter: Tensor) -> None:
+        grad = parameter.grad
+        assert grad is not None
+        beta = group["momentum"]
+        momentum = self.state[parameter]["momentum"]
+        momentum.lerp_(grad, 1 - beta)
+        direction = grad.lerp(momentum, beta)  # Nesterov momentum
+        direction = direction.to(iteration_dtype(parameter.device, parameter.dtype))
+        if parameter.ndim == 3:  # a shard of a stack holds whole experts
             step = orthogonalize(local(direction))
         else:
-            step = orthogonalize(whole(direction)[None])[0, local_rows(p)]
-        rate = group["lr"] * max(1, p.shape[-2] / p.shape[-1]) ** 0.5
-        local(p).mul_(1 - group["lr"] * group["weight_decay"]).add_(step, alpha=-rate)
+            step = orthogonalize(whole(direction)[None])[0, local_rows(parameter)]
+        rows, columns = parameter.shape[-2:]
+        rate = group["lr"] * max(1, rows / columns) ** 0.5
+        decay = 1 - group["lr"] * group["weight_decay"]
+        local(parameter).mul_(decay).add_(step, alpha=-rate)
 
     @fast_path(fast_muon, covers=[update_matrix, iteration_dtype, orthogonalize])
     def update_matrices(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
-        for p in parameters:
-            self.update_matrix(group, p)
+        for parameter in parameters:
+            self.update_matrix(group, parameter)
 
     def _muon(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
-        for p in parameters:
-            if not self.state[p]:
-                self.state[p]["momentum"] = torch.zeros_like(p)
+        for parameter in parameters:
+            if not self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
         self.update_matrices(group, parameters)
