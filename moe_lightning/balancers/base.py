@@ -35,4 +35,4 @@ class Balancer:
         return None
 
     def update(self, totals: Sequence[Tensor]) -> None:
-        """Change the state, once after each optimiser step. `totals` has each layer's, if there was a `statistic`."""
+        """Change the state after an optimiser step. `totals` has each layer's summed `statistic`, if any."""

@@ -37,7 +37,7 @@ def grouped_product(a: Tensor, b: Tensor, ends: Tensor, use_grouped_mm: bool) ->
 
 
 class GroupedLinear(torch.autograd.Function):
-    """A grouped product with its own gradient. Autograd would make one of the stack's size for each expert."""
+    """A grouped product with its own gradient. Autograd would make a whole stack's for each expert."""
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, matrices: Tensor, ends: Tensor, use_grouped_mm: bool) -> Tensor:

@@ -292,8 +292,8 @@ class Architecture:
         else:
             require(
                 visited * self.moe.d_expert <= MAX_D_FF,
-                f"{name}.moe.d_expert ({self.moe.d_expert}) times the {visited:g} experts that a token visits "
-                f"must be at most {MAX_D_FF:,}. Lower d_expert, top_k or shared_experts",
+                f"{name}.moe.d_expert ({self.moe.d_expert}) times the {visited:g} experts that a token "
+                f"visits must be at most {MAX_D_FF:,}. Lower d_expert, top_k or shared_experts",
             )
 
     def check_attention(self) -> None:

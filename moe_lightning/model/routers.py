@@ -143,7 +143,7 @@ class Router(nn.Module):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # In bfloat16 a step of 0.001 is lost on a bias of 0.5. So the bias changes its device but never its dtype.
+        # In bfloat16 a step of 0.001 is lost on a bias of 0.5. So the bias moves, but stays in float32.
         bias = self.selection_bias
         super()._apply(fn, recurse)
         if self.selection_bias.dtype != torch.float32:

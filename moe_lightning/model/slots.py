@@ -41,7 +41,7 @@ def with_empty_slots(scores: Tensor, chosen: Tensor, moe: MoEConfig) -> Slots:
 
 
 def unchosen_experts(chosen: Tensor, empty: Tensor, num_experts: int) -> Tensor:
-    """For each empty slot, another expert that its token did not choose, so that no scatter hits one twice."""
+    """For each empty slot, another expert that its token did not choose, so that no index occurs twice."""
     tokens, top_k = chosen.shape
     # The chosen experts rank last, and the others by their index. An extra column takes the empty slots.
     penalty = torch.zeros(tokens, num_experts + 1, dtype=torch.float32, device=chosen.device)

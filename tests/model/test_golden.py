@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from moe_lightning import CausalLM
 from moe_lightning.balancers.ensemble import Balancing
-from moe_lightning.commands.settings import read_settings
 from moe_lightning.kernels.backends import BACKENDS
 from moe_lightning.model.accounting import measure
+from moe_lightning.training.fitting.setup import RunSetup
 
 GOLDEN = Path(os.environ.get("MOE_GOLDEN_DIR") or Path(__file__).parent.parent / "golden")
 SHAPE = {"vocab_size": 23, "d_model": 16, "n_layers": 2, "n_heads": 4, "context_length": 12}
@@ -64,8 +64,8 @@ def our_names(golden, sparse):
 def run_golden(name, backend):
     golden = load_file(GOLDEN / f"{name}.safetensors")
     flags = [f"--model.arch.{key}={value}" for key, value in (SHAPE | PARTICULARS[name]).items()]
-    settings = read_settings(["--config", name, *flags])
-    module = settings.build_module(settings.arch)
+    setup = RunSetup.from_argv(["--config", name, *flags])
+    module = setup.build_module(setup.config.arch)
     model = CausalLM(module.arch, backend).eval()
     model.load_state_dict(our_names(golden, module.arch.moe is not None))
     out = model(golden["input_ids"], golden.get("attention_mask"))

@@ -122,6 +122,14 @@ def test_the_stats_mask_changes_counts_but_no_logit():
     assert torch.equal(masked.logits, model(ids).logits)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("n_layers", 1_000_000), ("d_model", 10**12), ("d_ff", 10**20), ("vocab_size", 2**40)]
+)
+def test_a_size_past_its_limit_is_refused_before_anything_is_built(name, value):
+    with pytest.raises(UserError, match=f"model.arch.{name} must be at most"):
+        Architecture(**{name: value})
+
+
 def test_a_sequence_past_the_context_is_an_error():
     with pytest.raises(UserError, match="context_length"):
         CausalLM(small())(torch.zeros(1, 13, dtype=torch.long))

@@ -17,7 +17,7 @@ def save(ctx: Context, *tensors: Tensor | None) -> None:
 
 
 def saved(ctx: Context) -> tuple[Any, ...]:
-    """A hook on saved tensors, or a change to a weight's `.data`, can return other tensors than were saved."""
+    """A hook on saved tensors, or a change to a weight's `.data`, can return tensors that were not saved."""
     tensors = ctx.saved_tensors
     if layouts(tensors) != ctx.layouts:
         raise RuntimeError(CHANGED)
