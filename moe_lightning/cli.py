@@ -1,5 +1,6 @@
 """Picks the verb. This is the only place that turns errors into messages."""
 
+import logging
 import os
 import sys
 from importlib import import_module
@@ -7,7 +8,7 @@ from importlib import import_module
 from moe_lightning import __version__, signals
 from moe_lightning.commands.output import escape_unprintable
 from moe_lightning.devices.out_of_memory import explained_out_of_memory
-from moe_lightning.errors import UserError, describe_os_error
+from moe_lightning.errors import NOTES, UserError, describe_os_error
 from moe_lightning.quiet import hush_libraries
 
 VERBS = {
@@ -55,9 +56,17 @@ def run(argv: list[str]) -> None:
             command.main(argv[1:])
 
 
+def show_notes() -> None:
+    """They go to standard error, which leaves standard output to the result."""
+    NOTES.handlers = [logging.StreamHandler()]
+    NOTES.setLevel(logging.INFO)
+    NOTES.propagate = False
+
+
 @signals.ending_on_signal()
 def main(argv: list[str] | None = None) -> None:
     hush_libraries()
+    show_notes()
     escape_unprintable()
     try:
         run(sys.argv[1:] if argv is None else argv)

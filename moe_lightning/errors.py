@@ -1,6 +1,9 @@
-"""The two ways in which the package speaks up about a user's settings or files."""
+"""The ways in which the package speaks up about a user's settings or files."""
 
+import logging
 import warnings
+
+NOTES = logging.getLogger("moe_lightning")
 
 
 class UserError(ValueError):
@@ -15,6 +18,11 @@ class SetupWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, SetupWarning, stacklevel=2)
+
+
+def note(message: str) -> None:
+    """Say what was chosen for the user. The command line shows it, and Python does if logging is set up."""
+    NOTES.info(message)
 
 
 def require(condition: object, message: str) -> None:

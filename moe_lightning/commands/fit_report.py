@@ -17,12 +17,12 @@ from moe_lightning.errors import warn
 from moe_lightning.kernels.native.library import describe_kernels, multiplies_in
 from moe_lightning.model.accounting import measure, twin_mismatch
 from moe_lightning.model.architecture import Architecture
+from moe_lightning.runs.checkpoint.format import OUT_OF_TIME, better_than_last
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.signals import Interrupted
 from moe_lightning.training.fitting.attempt import Attempt
-from moe_lightning.training.lightning.stopping import OUT_OF_TIME
 from moe_lightning.training.module import LanguageModelModule
-from moe_lightning.training.summary import Conditions, overfits
+from moe_lightning.training.summary import Conditions
 
 # A bar for an idle expert, and then one for each quarter of an even share.
 BARS = "·▁▂▃▄▅▆▇█"
@@ -47,6 +47,11 @@ class FitReport:
         if summary["stopped"]:
             print(
                 f"stopped at step {summary['steps']:,} of {attempt.trainer.max_steps:,}: {summary['stopped']}"
+            )
+        if summary["stopped"] == OUT_OF_TIME:
+            print(
+                "  So its schedule was cut. A whole schedule of as many steps does better.\n"
+                "  To train for a time, give --budget in place of max_time and max_steps."
             )
         if summary["val_loss"] is not None:
             _print_losses(summary, attempt.folder)
@@ -91,8 +96,8 @@ def _plan(attempt: Attempt) -> dict[str, str | None]:
     balancers = [f"{name}: {spec['class_path']}" for name, spec in config.model.balancers.items() if spec]
     previews = getattr(data, "previews", [])
     starts_from = None
-    if config.init_from is not None and attempt.first_step == 0:
-        starts_from = f"the weights and the tokenizer of {short(config.init_from)}"
+    if attempt.setup.start is not None and attempt.first_step == 0:
+        starts_from = f"the weights and the tokenizer of {attempt.setup.start.describe()}"
     return {
         "model": f"{kind}; depth {arch.n_layers}, width {arch.d_model}; vocabulary {arch.vocab_size:,}",
         "parameters": f"{size.total_parameters:,} total, {size.active_parameters:,} active",
@@ -107,6 +112,7 @@ def _plan(attempt: Attempt) -> dict[str, str | None]:
         "speed": _advice_on_speed(attempt.conditions, arch),
         "run folder": short(attempt.folder.path) if attempt.folder else "none, for a fast_dev_run",
         "continuing": f"from step {attempt.first_step}" if attempt.first_step else None,
+        "kept": f"what it had ended with, as {short(attempt.kept)}" if attempt.kept else None,
         "changed": "; ".join(map(str, attempt.changes)) or None,
     }
 
@@ -130,7 +136,9 @@ def _length(attempt: Attempt) -> str:
         passes = f"{tokens / corpus_tokens:.2g} passes over the data's {corpus_tokens:,}"
     else:
         passes = "streamed"
-    return f"{tokens:,} in {steps:,} steps; {passes}"
+    budget = attempt.record.budget_seconds
+    timed = f", timed to take {budget:,.0f} s" if budget and not attempt.first_step else ""
+    return f"{tokens:,} in {steps:,} steps{timed}; {passes}"
 
 
 def _back_end(conditions: Conditions) -> str:
@@ -157,15 +165,15 @@ def _print_losses(summary: dict[str, Any], folder: RunFolder | None) -> None:
     print(line)
     for source, loss in summary.get("val_loss_by_source", {}).items():
         print(f"  {loss:.4f} on {printable(source)}")
-    best = min(summary["history"], key=lambda entry: entry["val_loss"])
-    if not overfits(summary["val_loss"], best["val_loss"]):
+    best = better_than_last(summary["history"])
+    if best is None:
         return
     print(
         f"  It was {best['val_loss']:.4f} at step {best['step']:,}, so the run overfits or is unstable. "
         "Try more text or fewer steps."
     )
     if folder is not None and folder.best.exists():
-        print(f"  For those weights, name {short(folder.best)} in place of the run folder.")
+        print(f"  Those weights are in {short(folder.best)}, which the commands below take.")
 
 
 def _print_usage(summary: dict[str, Any], arch: Architecture) -> None:
@@ -205,6 +213,8 @@ def _print_next_commands(summary: dict[str, Any], folder: RunFolder, module: Lan
     prompt = max(words, key=len) if words else printable(tokenizer.decode([tokenizer.vocab_size // 2]))
     moe = module.arch.moe
     allow = f" --allow {moe.router.class_path}" if moe and module.arch.has_own_router else ""
-    print(f"  {command('generate')} {short(folder.path)} --prompt {shlex.quote(prompt)}{allow}")
+    has_better = better_than_last(summary["history"]) is not None and folder.best.exists()
+    weights = short(folder.best if has_better else folder.path)
+    print(f"  {command('generate')} {weights} --prompt {shlex.quote(prompt)}{allow}")
     if moe is not None:
-        print(f"  {command('analyze')} {short(folder.path)}{allow}")
+        print(f"  {command('analyze')} {weights}{allow}")

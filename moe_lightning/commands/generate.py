@@ -82,6 +82,7 @@ def main(argv: list[str]) -> None:
 
 def print_routing(model: CausalLM, prompts: list[Prompt]) -> None:
     ids, out = read_prompts(model, prompts)
+    assert out.logits is not None
     lines = [
         f"input_ids {list(ids.shape)} -> hidden {list(out.hidden.shape)} -> logits {list(out.logits.shape)}"
     ]

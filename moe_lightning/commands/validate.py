@@ -7,7 +7,13 @@ from moe_lightning.commands.output import print_fields, print_json
 from moe_lightning.commands.parsing import parse_with_data_flags, verb_parser
 from moe_lightning.inference.validation import validate_run
 
-NOT_A_LINE = ("val_loss_by_source", "expert_usage", "experts_per_token_by_layer", "causality_unchecked")
+NOT_A_LINE = (
+    "checkpoint",
+    "val_loss_by_source",
+    "expert_usage",
+    "experts_per_token_by_layer",
+    "causality_unchecked",
+)
 
 
 def main(argv: list[str]) -> None:

@@ -12,8 +12,8 @@ from moe_lightning.config.layers import CLASS_SETTINGS, NESTED, Layer, expand, l
 from moe_lightning.data.sources.locations import locate
 from moe_lightning.errors import UserError
 
-# These describe one Hub data set, and mean nothing to a source that a flag puts in its place.
-SETTINGS_OF_A_SOURCE = ("subset", "split", "val_split", "revision")
+# These go with one source, and mean nothing to another that a flag or a later file puts in its place.
+SETTINGS_OF_A_SOURCE = ("subset", "split", "val_split", "val_source", "revision")
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,13 @@ class Arguments:
     flags: list[Layer] = field(default_factory=list)
     rest: list[str] = field(default_factory=list)  # the words that are the verb's own
     command: str | None = None  # as the user would type it again
-    kept: Layer = field(default_factory=dict)  # what a continued run brings, below all that the user gave
+    kept: Layer = field(default_factory=dict)  # what an earlier run brings, below all that the user gave
 
     @property
     def layers(self) -> list[Layer]:
-        return [self._for_flagged_source(layer) for _, layer in self.files] + self.flags
-
-    def _for_flagged_source(self, layer: Layer) -> Layer:
-        source = self.flagged("data.source")
-        if source is None or lookup(layer, "data.source") in (None, locate(source)):
-            return layer
-        data = {key: value for key, value in layer["data"].items() if key not in SETTINGS_OF_A_SOURCE}
-        return {**layer, "data": data}
+        files = [layer for _, layer in self.files]
+        source = lookup(merged(files + self.flags), "data.source")
+        return [_for_source(layer, source) for layer in files] + self.flags
 
     @property
     def name(self) -> str:
@@ -56,6 +51,14 @@ class Arguments:
 
     def combined(self) -> Layer:
         return merged(self.layers)
+
+
+def _for_source(layer: Layer, source: Any) -> Layer:
+    """A file's layer, without what goes with its own source if `source` has replaced that."""
+    if source is None or lookup(layer, "data.source") in (None, source, locate(source)):
+        return layer
+    data = {key: value for key, value in layer["data"].items() if key not in SETTINGS_OF_A_SOURCE}
+    return {**layer, "data": data}
 
 
 def flag_layer(key: str, text: str) -> Layer:

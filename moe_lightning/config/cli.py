@@ -13,7 +13,7 @@ from moe_lightning.class_paths import find_class
 from moe_lightning.config.arguments import Arguments
 from moe_lightning.config.callbacks import CheckpointConfig, MonitorConfig
 from moe_lightning.config.implied import add_architecture, check_architecture, last_to_set, merge_layers
-from moe_lightning.config.layers import CLASS_SETTINGS, Layer, merged
+from moe_lightning.config.layers import CLASS_SETTINGS, Layer, is_set, merged
 from moe_lightning.config.model import DEFAULT_BALANCERS
 from moe_lightning.config.parser import Parser, parameter_names
 from moe_lightning.config.run_config import SECTIONS, TOP_LEVEL_KEYS, RunConfig, without_defaults
@@ -122,6 +122,9 @@ class RunCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         if "data" in self._class_paths:
             self._drop_settings_of_the_stock_data()
+        is_inherited = not any(is_set(layer, "model.optim") for layer in self.arguments.layers)
+        if is_inherited and "optim" not in parameter_names(self.model_class):  # from init_from
+            self._given["model"].pop("optim", None)
         # These two bypass jsonargparse, which would import and build whatever has a class_path.
         arch = check_architecture(self._given["model"].pop("arch", {}))
         self._check_router_flags(arch)

@@ -19,6 +19,7 @@ def validate_run(
     model = load_model(checkpoint, allow, device)
     data = open_run_data(checkpoint, dict(data_flags))
     figures = evaluate(model, data.val_dataloader(), data.val_names)
+    figures["checkpoint"] = str(checkpoint.path)
     figures["steps"] = checkpoint.step
     figures |= describe_model(model.arch, figures.get("experts_per_token"))
     figures["data_sha256"] = data.data_sha256

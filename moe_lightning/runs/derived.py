@@ -97,7 +97,8 @@ def _derived_record(model: CausalLM, origin: Origin, load_weight: float | None) 
         known = tuple(key for key in source.known or ("model",) if key != "data")
         return RunRecord(_trainable(config, model), origin=origin, known=known)
     training = replace(source.training, changes=())
-    return replace(source, config=_trainable(config, model), training=training, command=None, origin=origin)
+    begun_anew = replace(source, command=None, origin=origin, budget_seconds=None)
+    return replace(begun_anew, config=_trainable(config, model), training=training)
 
 
 def _gentle_config(arch: Architecture, load_weight: float | None) -> RunConfig:
@@ -114,7 +115,9 @@ def _gentle_config(arch: Architecture, load_weight: float | None) -> RunConfig:
     if arch.positions != "learned":  # learned positions have a row of weights for each place
         arch = replace(arch, context_length=min(arch.context_length, LAPTOP_CONTEXT))
     return RunConfig(
-        model=ModelConfig(arch, balancers, OptimConfig(name="adamw", lr=5e-5, weight_decay=0.0)),
+        model=ModelConfig(
+            arch, balancers, OptimConfig(name="adamw", lr=5e-5, muon_lr=5e-4, weight_decay=0.0)
+        ),
         data=DataSettings(batch_size=2, val_tokens=4096),
         monitor=MonitorConfig(sample_tokens=32, probe_tokens=512),
         trainer=TrainerConfig(max_steps=200, gradient_clip_val=1.0),

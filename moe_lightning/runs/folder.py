@@ -32,6 +32,10 @@ class RunFolder:
     def at_step(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.ckpt"
 
+    def finished_at(self, step: int) -> Path:
+        """The folder with the summary and the config that the run had when it ended at this step."""
+        return self.path / "finished" / f"step-{step:08d}"
+
     @classmethod
     def create_numbered(cls, parent: Path, name: str) -> "RunFolder":
         """The first free NAME-0, NAME-1, ... Two runs that start together get different ones."""

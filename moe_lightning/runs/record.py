@@ -101,6 +101,7 @@ class RunRecord:
     scoring: ScoringIdentity = ScoringIdentity()
     command: str | None = None
     origin: Origin | None = None
+    budget_seconds: float | None = None  # the time from which its number of steps was worked out
     # The settings that `config` really knows, by their keys or sections. None: all, as after `fit`.
     # A user's own Trainer tells us only some, and an imported model has none but its architecture.
     known: tuple[str, ...] | None = None
@@ -133,7 +134,8 @@ class RunRecord:
         training = replace(now.training, changes=(*self.training.changes, *changes))
         scoring = replace(now.scoring, val_tokens=self.scoring.val_tokens)
         command = self.command or now.command
-        return replace(now, training=training, scoring=scoring, command=command, origin=self.origin)
+        begun_with = replace(now, command=command, origin=self.origin, budget_seconds=self.budget_seconds)
+        return replace(begun_with, training=training, scoring=scoring)
 
     def recipe_differences(self, other: "RunRecord") -> list[Difference]:
         """Empty if the two are seeds of one experiment, whose losses may be averaged."""
@@ -158,6 +160,7 @@ class RunRecord:
         changes = [asdict(change) for change in self.training.changes]
         return {
             "command": self.command,
+            "budget_seconds": self.budget_seconds,
             "model": asdict(self.model),
             "training": {**vars(self.training), "changes": changes},
             "scoring": asdict(self.scoring),
@@ -180,6 +183,7 @@ class RunRecord:
             scoring=ScoringIdentity(**values["scoring"]),
             command=values["command"],
             origin=origin,
+            budget_seconds=values.get("budget_seconds"),
             known=None if values["known"] is None else tuple(values["known"]),
         )
 

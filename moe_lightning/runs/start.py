@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from moe_lightning.config.arguments import Arguments
-from moe_lightning.config.layers import expand
+from moe_lightning.config.layers import expand, lookup, merged
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.data.vocabulary import names_tokenizer
@@ -16,13 +16,13 @@ from moe_lightning.runs.record import RunRecord
 
 def with_kept_settings(arguments: Arguments, record: RunRecord | None = None) -> Arguments:
     """Add the settings that a continued run keeps. By default that is the run which the arguments name."""
-    record = record or _continued_record(arguments)
+    record = record or continued_record(arguments)
     if record is None:
         return arguments
     return replace(arguments, kept=expand(record.kept_settings()))
 
 
-def _continued_record(arguments: Arguments) -> RunRecord | None:
+def continued_record(arguments: Arguments) -> RunRecord | None:
     given = arguments.combined()
     if given.get("ckpt_path") is not None and Path(given["ckpt_path"]).expanduser().exists():
         return Checkpoint(str(given["ckpt_path"])).record
@@ -48,6 +48,17 @@ def open_start(arguments: Arguments) -> Checkpoint | None:
     if run_dir is not None and RunFolder(str(run_dir)).has_checkpoint:
         return Checkpoint(str(run_dir))
     return Checkpoint(str(given.get("ckpt_path") or given["init_from"]))
+
+
+def with_rates_of_start(arguments: Arguments, start: Checkpoint | None) -> Arguments:
+    """The default rates are for a model from scratch, and would wreck a trained one. So unless the user
+    gives a rate or an optimiser, those of the start's own config apply."""
+    given = arguments.combined()
+    if start is None or lookup(given, "model.optim.lr") is not None or given.get("optimizer") is not None:
+        return arguments
+    config = start.record.config
+    rates = expand({"model.optim": config.model.optim.to_dict()})
+    return replace(arguments, kept=merged([rates, arguments.kept]))
 
 
 def tokenizer_of_start(

@@ -8,8 +8,8 @@ from typing import Any
 
 from moe_lightning.analysis.health import UNCHECKED
 from moe_lightning.model.architecture import TWIN_TOLERANCE
+from moe_lightning.runs.checkpoint.format import overfits
 from moe_lightning.study.search import is_number
-from moe_lightning.training.summary import overfits
 
 CLOCK_TOLERANCE = 0.05
 TOKEN_TOLERANCE = 0.01  # a batch of another size rarely divides the tokens evenly

@@ -74,6 +74,15 @@ class ModuleHooks(Callback):
     def on_test_start(self, trainer: Trainer, module: ModuleParts) -> None:
         check_device(trainer, module)
 
+    def on_predict_batch_start(self, trainer: Trainer, module: ModuleParts, *_: Any) -> None:
+        resume.check_outputs(module)
+
+    def on_test_batch_start(self, trainer: Trainer, module: ModuleParts, *_: Any) -> None:
+        resume.check_outputs(module)
+
+    def on_validation_batch_start(self, trainer: Trainer, module: ModuleParts, *_: Any) -> None:
+        resume.check_outputs(module)
+
     def on_fit_start(self, trainer: Trainer, module: ModuleParts) -> None:
         run = module.run_state
         run.seed = gather_from_processes(run.seed)[0]  # each process may have drawn its own
@@ -102,6 +111,7 @@ class ModuleHooks(Callback):
         module.step_state.schedule.prepare(trainer.global_step)
 
     def on_train_batch_start(self, trainer: Trainer, module: ModuleParts, batch: Any, batch_idx: int) -> None:
+        resume.check_outputs(module)
         tokens = 0
         if isinstance(batch, Mapping) and "input_ids" in batch:  # a subclass may take other batches
             tokens = batch["input_ids"].numel() * trainer.world_size

@@ -26,6 +26,7 @@ from moe_lightning.model.transformer import CausalLM, ModelOutput
 from moe_lightning.parallel.collectives import is_distributed, sum_over_processes
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.checkpoint.format import MODEL_PREFIX
+from moe_lightning.runs.checkpoint.read import OTHER_OUTPUTS
 from moe_lightning.training import rebuilding, resume
 from moe_lightning.training.hooks import check_batch, hooks_of
 from moe_lightning.training.lightning.checkpoint_io import RunCheckpointIO
@@ -276,9 +277,13 @@ class LanguageModelModule(LightningModule):
         require(hparams_file is None, "the checkpoint holds its settings. Pass changes as keyword arguments")
         saved = rebuilding.open_checkpoint(checkpoint_path, weights_only, kwargs.get("arch"))
         module = cls(**rebuilding.stored_arguments(cls, saved, allow, kwargs))
-        module._take_checkpoint(saved, module.strict_loading if strict is None else strict)
+        strict = module.strict_loading if strict is None else strict
+        module._take_checkpoint(saved, strict)
         if isinstance(map_location, str | torch.device):
-            return module.to(map_location)
+            module.to(map_location)
+        if strict and module.arch == saved.arch and OTHER_OUTPUTS not in allow:
+            cure = f"Use the code that it trained with, or allow {OTHER_OUTPUTS!r} to load it as it is now"
+            saved.check_outputs(module.model, cure)
         return module
 
     def _take_checkpoint(self, saved: Checkpoint, strict: bool) -> None:

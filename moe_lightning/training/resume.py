@@ -1,9 +1,12 @@
 """What the module adds to a Trainer's checkpoint, and how training goes on from one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 
 from moe_lightning.data.datamodule import CorpusDataModule
@@ -12,11 +15,13 @@ from moe_lightning.errors import UserError, warn
 from moe_lightning.parallel.collectives import gather_from_processes
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.checkpoint.files import find_checkpoint
-from moe_lightning.runs.checkpoint.format import header
+from moe_lightning.runs.checkpoint.format import MODEL_PREFIX, header
+from moe_lightning.runs.checkpoint.outputs import Weights, record_outputs
+from moe_lightning.runs.checkpoint.read import OTHER_OUTPUTS
 from moe_lightning.runs.record import Identity, ModelIdentity, RunRecord, describe, differences
 from moe_lightning.training.lightning import compat
 from moe_lightning.training.lightning.stopping import stop_reason
-from moe_lightning.training.lightning.strategies import Sharded
+from moe_lightning.training.lightning.strategies import Sharded, reshard
 from moe_lightning.training.optim.state import ANEW, restore_optimizer
 from moe_lightning.training.parts import ModuleParts
 
@@ -34,7 +39,13 @@ def add_to_checkpoint(checkpoint: dict[str, Any], module: ModuleParts) -> None:
     progress = run.progress(data_cursor, stop_reason(trainer))
     record = run.record or run.describe(trainer)
     tokenizer = run.tokenizer.to_dict() if run.tokenizer else None
-    checkpoint.update(header(record, run.config.arch, tokenizer, trainer.global_step, progress))
+    with _eagerly(module):
+        outputs = record_outputs(module.model, _averaged_weights(checkpoint), _gathers_16_bits(trainer))
+    training_step = module.model.training_step
+    checkpoint.update(header(record, run.config.arch, tokenizer, training_step, progress, outputs))
+    cls = type(module)
+    if not cls.__module__.startswith("moe_lightning."):
+        checkpoint["module_class"] = f"{cls.__module__}.{cls.__qualname__}"
     checkpoint["optimizer"] = run.optimizer_description
     checkpoint["balancers"] = module.balancing.state_dict()
     # A LightningCLI lets these override its flags in silence, so only a subclass's own stay here.
@@ -45,6 +56,26 @@ def add_to_checkpoint(checkpoint: dict[str, Any], module: ModuleParts) -> None:
         if name not in ours and not name.startswith("_") and _is_plain(value)
     }
     checkpoint.pop("hparams_name", None)
+
+
+@contextmanager
+def _eagerly(module: ModuleParts) -> Iterator[None]:
+    """For one forward pass between steps, which is not worth compiling and has no backward pass."""
+    is_compiled = module.run_state.config.compile
+    with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
+        yield
+    reshard(module.trainer, module.model)
+
+
+def _averaged_weights(checkpoint: dict[str, Any]) -> Weights:
+    """Under Lightning's WeightAveraging the checkpoint holds the average, and the model other weights."""
+    if "current_model_state" not in checkpoint:
+        return None
+    return {name.removeprefix(MODEL_PREFIX): each for name, each in checkpoint["state_dict"].items()}
+
+
+def _gathers_16_bits(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, Sharded) and "16" in trainer.precision
 
 
 def _is_plain(value: object) -> bool:
@@ -76,6 +107,27 @@ def restore_from_checkpoint(checkpoint: dict[str, Any], module: ModuleParts) -> 
             saved.check_fits(module.model)
         checkpoint["state_dict"] = saved.module_state_dict()
     module.model.set_training_step(saved.training_step)
+    allow = run.planned.config.allow if run.planned else []
+    if module.strict_loading and OTHER_OUTPUTS not in allow:
+        run.unchecked_source = saved
+
+
+def check_outputs(module: ModuleParts) -> None:
+    """Refuse a model that computes something else than the checkpoint that the Trainer has loaded.
+
+    This waits for the first batch, since by then every hook of the user's is in place.
+    """
+    run = module.run_state
+    saved = run.unchecked_source
+    if saved is None:
+        return
+    run.unchecked_source = None
+    trainer = module.trainer
+    override = f"--allow {OTHER_OUTPUTS}" if run.planned else "module.strict_loading = False"
+    cure = f"Use the code that it trained with, or go on as it is now with {override}"
+    averaged = _averaged_weights(saved.contents)
+    with _eagerly(module):
+        saved.check_outputs(module.model, cure, averaged, _gathers_16_bits(trainer))
 
 
 def _check_same_model(saved: Checkpoint, module: ModuleParts) -> None:

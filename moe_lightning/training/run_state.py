@@ -35,6 +35,7 @@ class RunState:
         self.planned: RunRecord | None = None  # the record that `fit` has made and checked for this attempt
         self.is_restored = False  # whether this attempt continues from a checkpoint
         self.optimizer_source: Checkpoint | None = None  # held until the optimiser exists
+        self.unchecked_source: Checkpoint | None = None  # held until the outputs have been checked
         self.optimizer_description: dict[str, Any] | None = None
         self.clock = TrainingClock()
         self.history: list[HistoryEntry] = []

@@ -19,7 +19,6 @@ from moe_lightning.training.lightning.stopping import stop_reason
 from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.optim.state import parameters_of
 
-OVERFIT = 0.01  # of the loss: a smaller rise is within the noise of training at a high rate
 PRODUCT_DTYPES = {
     "32-true": torch.float32,
     "64-true": torch.float64,
@@ -27,10 +26,6 @@ PRODUCT_DTYPES = {
     "bf16-mixed": torch.bfloat16,
     "bf16-true": torch.bfloat16,
 }
-
-
-def overfits(last_loss: float, best_loss: float) -> bool:
-    return last_loss > best_loss * (1 + OVERFIT)
 
 
 def describe_model(arch: Architecture, experts_per_token: float | None = None) -> dict[str, Any]:

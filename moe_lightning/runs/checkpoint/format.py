@@ -13,11 +13,14 @@ from moe_lightning.config.model import ModelConfig
 from moe_lightning.config.run_config import RunConfig
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.transformer import CausalLM
+from moe_lightning.runs.checkpoint.outputs import Outputs, record_outputs
 from moe_lightning.runs.migrate import CHECKPOINT_VERSION
 from moe_lightning.runs.record import ModelIdentity, RunRecord
 
 MODEL_PREFIX = "model."  # where the LightningModule holds the CausalLM
 INDEX = "index.pt"  # in a sharded checkpoint: all but the sharded tensors, and where those lie
+OUT_OF_TIME = "the time ran out"  # the one reason to stop after which the same command goes on
+OVERFIT = 0.01  # of the loss: a smaller rise is within the noise of training at a high rate
 
 Section = Literal["state_dict", "optimizer_state"]
 SECTIONS: tuple[Section, ...] = ("state_dict", "optimizer_state")
@@ -31,6 +34,18 @@ class HistoryEntry(TypedDict):
     tokens: int
     train_seconds: float
     val_loss: float
+
+
+def overfits(last_loss: float, best_loss: float) -> bool:
+    return last_loss > best_loss * (1 + OVERFIT)
+
+
+def better_than_last(history: list[HistoryEntry]) -> HistoryEntry | None:
+    """The best validation, if the last is clearly worse."""
+    if not history:
+        return None
+    best = min(history, key=lambda entry: entry["val_loss"])
+    return best if overfits(history[-1]["val_loss"], best["val_loss"]) else None
 
 
 @dataclass(frozen=True)
@@ -56,6 +71,7 @@ def header(
     tokenizer: dict[str, Any] | None,
     training_step: int,
     progress: Progress | None,
+    outputs: Outputs | None,
 ) -> dict[str, Any]:
     """What every checkpoint holds beside its tensors. It is plain data, so loading it runs nothing."""
     return {
@@ -65,6 +81,7 @@ def header(
         "record": record.to_dict(),
         "training_step": training_step,
         "training": None if progress is None else dict(vars(progress)),
+        "outputs": None if outputs is None else outputs._asdict(),
     }
 
 
@@ -76,7 +93,7 @@ def checkpoint_contents(
         config = RunConfig(model=ModelConfig(arch=model.arch))
         record = RunRecord(config, ModelIdentity.of_tokenizer(tokenizer), known=("model.arch",))
     return {
-        **header(record, model.arch, tokenizer, model.training_step, progress=None),
+        **header(record, model.arch, tokenizer, model.training_step, None, record_outputs(model)),
         "global_step": 0,
         "state_dict": {name: tensor.cpu() for name, tensor in model.state_dict().items()},
         "optimizer_state": {},

@@ -9,20 +9,30 @@ from torch import Tensor, nn
 from moe_lightning.data.tokenize.tokenizers import Tokenizer, tokenizer_from_dict
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs import migrate
 from moe_lightning.runs.checkpoint.files import find_checkpoint, read_contents, read_file, verify
 from moe_lightning.runs.checkpoint.format import (
     INDEX,
     MODEL_PREFIX,
+    OUT_OF_TIME,
     Progress,
     Section,
+    better_than_last,
     in_run_layout,
     shard_file,
 )
+from moe_lightning.runs.checkpoint.outputs import Outputs, Weights, how_outputs_differ
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.runs.moving import moved_record
 from moe_lightning.runs.record import Origin, RunRecord
 from moe_lightning.shards import local, local_rows
+
+OTHER_OUTPUTS = "other-outputs"  # in `allow`, it lets a model load that computes something else
+
+
+class OtherModel(UserError):
+    """The model at hand is not the one that a checkpoint was saved from."""
 
 
 class Checkpoint:
@@ -52,6 +62,8 @@ class Checkpoint:
             self.record = self._read_record()
             training = contents["training"]
             self.training = None if training is None else Progress(**training)  # None for weights alone
+            outputs = contents.get("outputs")
+            self.outputs = None if outputs is None else Outputs(**outputs)
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.path} is damaged: a field is missing or unknown ({error})") from error
 
@@ -74,6 +86,34 @@ class Checkpoint:
     def is_unchecked(self) -> bool:
         """Whether it trained a class of the user's own without the check that no token sees a later one."""
         return self.training is not None and self.training.causality_unchecked
+
+    @property
+    def module_class_path(self) -> str | None:
+        """The user's subclass of the module that trained it, if any."""
+        configured = self.record.config.module_class
+        return configured.class_path if configured else self.contents.get("module_class")
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the settings that it was saved with leave no step to take."""
+        if self.training is None or self.training.stopped not in (None, OUT_OF_TIME):
+            return True
+        return self.step >= self.record.config.trainer.max_steps
+
+    def describe(self) -> str:
+        """Which weights these are, and whether the run has better ones."""
+        if self.training is None:
+            return str(self.path)
+        text = f"{self.path}, of step {self.step:,}"
+        history = self.training.history
+        best = better_than_last(history)
+        best_path = self.path.with_name("best.ckpt")
+        if best is not None and self.path.name == "last.ckpt" and best_path.exists():
+            text += (
+                f". {best_path}, of step {best['step']:,}, validated better: "
+                f"{best['val_loss']:.4f} against {history[-1]['val_loss']:.4f}"
+            )
+        return text
 
     def as_origin(self, verb: str) -> Origin:
         """For the record of a run that `verb` makes from these weights."""
@@ -138,13 +178,33 @@ class Checkpoint:
         want = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         for name in [*want, *have]:
             if name not in have:
-                raise UserError(f"{self.path} lacks the weight {name}")
-            if name not in want:
-                raise UserError(f"{self.path} has a weight {name} that this model.arch has no place for")
-            if have[name] != want[name]:
-                raise UserError(
-                    f"{name} is {have[name]} in {self.path}, but model.arch makes it {want[name]}"
-                )
+                problem = f"{self.path} lacks the weight {name}"
+            elif name not in want:
+                problem = f"{self.path} has a weight {name} that this model.arch has no place for"
+            elif have[name] != want[name]:
+                problem = f"{name} is {have[name]} in {self.path}, but model.arch makes it {want[name]}"
+            else:
+                continue
+            if self.module_class_path is not None:
+                problem += f". It was trained by your module {self.module_class_path}"
+            raise OtherModel(problem)
+
+    def check_outputs(
+        self, model: CausalLM, cure: str, weights: Weights = None, is_rounded: bool = False
+    ) -> None:
+        """Refuse unless `model`, which has its weights, computes what the saved model did."""
+        if self.outputs is None:
+            return
+        difference = how_outputs_differ(self.outputs, model, weights, is_rounded)
+        if difference is None:
+            return
+        cause = "a hook, or an edit to the package or to a class of your own since it was saved"
+        if self.module_class_path is not None:
+            cause = f"that your module {self.module_class_path} changed the model, or has been edited since"
+        raise OtherModel(
+            f"this is not the model that {self.path} was saved from: {difference}. "
+            f"The likely cause is {cause}. {cure}"
+        )
 
     @torch.no_grad()
     def load_into(self, model: nn.Module) -> None:

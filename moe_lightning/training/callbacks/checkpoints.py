@@ -16,6 +16,7 @@ from moe_lightning.parallel.collectives import gather_from_processes, signal_to_
 from moe_lightning.runs.checkpoint import Checkpoint as SavedCheckpoint
 from moe_lightning.runs.checkpoint.format import in_run_layout
 from moe_lightning.runs.checkpoint.write import write_checkpoint
+from moe_lightning.runs.finished import keep_finished
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.shards import local
 from moe_lightning.training.lightning import compat
@@ -88,6 +89,8 @@ class SafeCheckpoints(Checkpoint):
             raise UserError(
                 f"{self.folder.last} would be overwritten. Pass it as ckpt_path, or choose another folder"
             )
+        if not is_checked and not trainer.fast_dev_run and trainer.is_global_zero:
+            keep_finished(self.folder)
         number = signal_to_any_process()
         if number:  # there is nothing to save yet
             raise signals.Interrupted(number)

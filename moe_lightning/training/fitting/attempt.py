@@ -15,6 +15,8 @@ from moe_lightning.errors import UserError, require
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.parallel.collectives import gather_from_processes
 from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.checkpoint.format import OUT_OF_TIME
+from moe_lightning.runs.finished import keep_finished
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.runs.record import Change, RunRecord
 from moe_lightning.training.callbacks.checkpoints import SafeCheckpoints
@@ -24,7 +26,6 @@ from moe_lightning.training.callbacks.probe import Probe
 from moe_lightning.training.callbacks.progress import StepProgress
 from moe_lightning.training.fitting.memory import check_memory
 from moe_lightning.training.fitting.setup import RunSetup, absolute
-from moe_lightning.training.lightning.stopping import OUT_OF_TIME
 from moe_lightning.training.lightning.strategies import is_launched_externally
 from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.monitor.logs import RunLogger
@@ -51,6 +52,7 @@ class Attempt:
         self.first_step = 0
         self.changes: list[Change] = []  # to the settings of a continued run, in this attempt
         self.has_finished = False
+        self.kept: Path | None = None  # the copy of the checkpoint with which the run had ended before
         self._continued: Checkpoint | None = None
         self._is_locked = False
         self._exit_stack = ExitStack()
@@ -157,7 +159,7 @@ class Attempt:
         self.has_finished = would_stop_again or saved.step >= trainer.max_steps
         data = self.setup.datamodule
         if self.has_finished:
-            self._keep_finished(
+            self._leave_finished(
                 saved, "Change trainer.callbacks" if was_stopped else "Raise --trainer.max_steps"
             )
         elif isinstance(data, CorpusDataModule) and data.stream:
@@ -166,7 +168,7 @@ class Attempt:
             except UserError as error:
                 raise UserError(f"{error}. To go on from its weights, use --init_from {weights}") from None
 
-    def _keep_finished(self, saved: Checkpoint, how_to_go_on: str) -> None:
+    def _leave_finished(self, saved: Checkpoint, how_to_go_on: str) -> None:
         assert saved.training is not None
         deciding = [change for change in self.changes if change.decides_result]
         if deciding:
@@ -203,6 +205,7 @@ class Attempt:
                 not self.folder.has_checkpoint,
                 f"another process has just trained in {self.folder.path}. Choose another run_dir",
             )
+        self.kept = keep_finished(self.folder)
         self.folder.write_record(self.record)
         self.folder.write_config(config.to_dict())
         self.folder.summary.unlink(missing_ok=True)

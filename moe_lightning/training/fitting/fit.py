@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from moe_lightning.parallel.collectives import gather_from_processes, signal_to_
 from moe_lightning.runs.command_line import ConfigNames, python_arguments
 from moe_lightning.runs.record import RunRecord
 from moe_lightning.training.fitting.attempt import Attempt
+from moe_lightning.training.fitting.budget import within_budget
 from moe_lightning.training.fitting.failures import explained_failures
 from moe_lightning.training.fitting.setup import RunSetup
 from moe_lightning.training.lightning.strategies import is_launched_externally
@@ -46,7 +47,11 @@ def fit(config: ConfigNames = None, settings: Mapping[str, Any] | None = None) -
     of the flags, as in {"data.source": "my.txt", "trainer.max_steps": 200}.
     """
     with called_from_python():
-        attempt = Attempt(RunSetup(python_arguments("fit", config, settings)))
+        arguments = python_arguments("fit", config, settings)
+        budget = arguments.flagged("budget")
+        flags = [flag for flag in arguments.flags if "budget" not in flag]
+        setup = RunSetup(replace(arguments, flags=flags))
+        attempt = Attempt(setup if budget is None else within_budget(setup, budget))
         trainer = attempt.trainer
         require(
             trainer.world_size == 1 or is_launched_externally(trainer.strategy),

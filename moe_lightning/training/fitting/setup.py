@@ -20,7 +20,7 @@ from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.runs.loading import check_allowed
 from moe_lightning.runs.record import RunRecord
-from moe_lightning.runs.start import open_start, tokenizer_of_start, with_kept_settings
+from moe_lightning.runs.start import open_start, tokenizer_of_start, with_kept_settings, with_rates_of_start
 from moe_lightning.training.fitting.optimizers import replace_optimizers
 from moe_lightning.training.fitting.trainer import check_built, trainer_overrides
 from moe_lightning.training.module import LanguageModelModule
@@ -42,9 +42,9 @@ class RunSetup:
         description: str | None = None,
         add_flags: AddFlags | None = None,
     ) -> None:
-        arguments = with_kept_settings(arguments)
-        self.arguments = arguments
         self.start = open_start(arguments)  # the checkpoint of init_from
+        arguments = with_rates_of_start(with_kept_settings(arguments), self.start)
+        self.arguments = arguments
         start_arch = self.start.arch if self.start else None
         self._add_flags = add_flags
         self._cli = RunCLI(arguments, LanguageModelModule, start_arch, verb, description, add_flags)
@@ -52,6 +52,7 @@ class RunSetup:
         self.flags = self._cli.config
         self.twin_of = self._cli.twin_of  # the MoE, if `moe=null` has made this its dense twin
         self.datamodule = self._cli.datamodule
+        self.budget_seconds: float | None = None  # if that has decided the number of steps
         self._check_router_of_start()
 
     @classmethod
@@ -157,7 +158,9 @@ class RunSetup:
         tokenizer = getattr(self.datamodule, "text_tokenizer", None)
         record = record_of(config, tokenizer, self.datamodule, trainer)
         origin = self.start.as_origin("init_from") if self.start else None
-        return replace(record, command=self.arguments.command, origin=origin)
+        return replace(
+            record, command=self.arguments.command, origin=origin, budget_seconds=self.budget_seconds
+        )
 
 
 def absolute(path: str | Path) -> str:

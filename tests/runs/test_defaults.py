@@ -1,0 +1,111 @@
+"""With no flags, nothing finished is lost, and a number is about what the user means."""
+
+import json
+import shlex
+
+import pytest
+import torch
+
+from moe_lightning import UserError, cli
+from moe_lightning.cli import run
+from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.folder import RunFolder
+from moe_lightning.training.fitting import budget
+from moe_lightning.training.fitting.setup import RunSetup
+from tests.conftest import TEXT
+from tests.readers import summary, weights
+
+
+def test_continuing_a_finished_run_keeps_what_it_ended_with(fit_small):
+    folder = fit_small("run")
+    before = weights(folder), summary(folder), (folder / "config.yaml").read_text()
+    run(["fit", f"--config={folder}", "--model.optim.lr=0.004", "--trainer.max_steps=6"])
+    assert summary(folder)["steps"] == 6
+    torch.testing.assert_close(weights(folder / "checkpoints/step-00000004.ckpt"), before[0], rtol=0, atol=0)
+    assert summary(folder / "finished/step-00000004") == before[1]
+    assert (folder / "finished/step-00000004/config.yaml").read_text() == before[2]
+    changes = json.loads((folder / "record.json").read_text())["training"]["changes"]
+    assert [(each["step"], each["key"], each["old"], each["new"]) for each in changes] == [
+        (4, "model.optim.lr", 0.003, 0.004),
+        (4, "trainer.max_steps", 4, 6),
+    ]
+
+
+def test_training_a_pruned_run_in_its_own_folder_keeps_the_pruned_weights(fit_small, tmp_path):
+    pruned = tmp_path / "pruned"
+    run(["prune", str(fit_small("run")), str(pruned), "--keep=3"])
+    before = weights(pruned)
+    run(["fit", f"--config={pruned}", f"--run_dir={pruned}"])
+    torch.testing.assert_close(weights(pruned / "checkpoints/step-00000000.ckpt"), before, rtol=0, atol=0)
+
+
+def test_the_commands_after_an_overfit_run_take_the_best_and_verbs_say_which(
+    fit_small, tmp_path, capsys, caplog
+):
+    (tmp_path / "little.txt").write_text("abcdefgh" * 40)
+    (tmp_path / "other.txt").write_text("hgfedcba" * 40)
+    data = [f"--data.source={tmp_path / 'little.txt'}", f"--data.val_source={tmp_path / 'other.txt'}"]
+    folder = fit_small("run", *data, "--trainer.max_steps=20", "--trainer.val_check_interval=2")
+    lines = [
+        line for line in capsys.readouterr().out.splitlines() if " generate " in line or " analyze " in line
+    ]
+    assert len(lines) == 2
+    assert all(any(word.endswith("best.ckpt") for word in shlex.split(line)) for line in lines)
+
+    best = Checkpoint(folder / "checkpoints/best.ckpt").step
+    cli.NOTES.addHandler(caplog.handler)
+    with caplog.at_level("INFO", logger="moe_lightning"):
+        run(["validate", str(folder)])
+    cli.NOTES.removeHandler(caplog.handler)
+    assert "last.ckpt, of step 20. " in caplog.text
+    assert f"best.ckpt, of step {best}, validated better" in caplog.text
+
+
+def test_a_run_cut_by_max_time_names_the_budget(fit_small, capsys):
+    fit_small("run", "--trainer.max_steps=100000", '--trainer.max_time={"milliseconds": 100}')
+    said = capsys.readouterr().out
+    assert "schedule was cut" in said and "--budget" in said
+
+
+def test_a_budget_becomes_steps_that_the_same_command_keeps(small_flags, tmp_path, monkeypatch):
+    assert budget.steps_within(60, [5.0, 5.5, 6.0, 6.25, 6.5, 6.75]) == 3 + 54 * 4
+
+    trials = []
+    monkeypatch.setattr(budget, "SHORTEST_TRIAL", 0)
+    monkeypatch.setattr(budget, "steps_within", lambda seconds, ends: trials.append(ends) or 7)
+    flags = [flag for flag in small_flags if "max_steps" not in flag]
+    argv = ["fit", *flags, "--trainer.accumulate_grad_batches=2"]
+    for _ in range(2):
+        run([*argv, f"--run_dir={tmp_path / 'timed'}", "--budget=0.001s"])
+    assert [len(ends) for ends in trials] == [6]
+    run([*argv, f"--run_dir={tmp_path / 'counted'}", "--trainer.max_steps=7"])
+    torch.testing.assert_close(weights(tmp_path / "timed"), weights(tmp_path / "counted"), rtol=0, atol=0)
+    assert RunFolder(tmp_path / "timed").read_record().budget_seconds == 0.001
+
+    for more, message in [
+        (["--budget=2s", f"--run_dir={tmp_path / 'timed'}"], "has begun with 7 steps"),
+        (["--budget=90"], "not a time"),
+        (["--budget=9s", "--trainer.max_steps=3"], "Drop one"),
+        (["--budget=9s", "--trainer.devices=2"], "one process"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            run([*argv, *more])
+
+
+def test_init_from_brings_its_rates_unless_the_user_gives_one(fit_small):
+    start = f"--init_from={fit_small('run', '--model.optim.lr=5e-5', '--model.optim.weight_decay=0')}"
+    inherited = RunSetup.from_argv([start]).config.model.optim
+    assert (inherited.lr, inherited.weight_decay) == (5e-5, 0)
+    assert RunSetup.from_argv([start, "--model.optim.lr=0.01"]).config.model.optim.lr == 0.01
+
+
+@pytest.mark.parametrize("by_file", [False, True])
+def test_a_val_source_goes_with_its_source(by_file, tmp_path):
+    for name in ("train", "val", "other"):
+        (tmp_path / f"{name}.txt").write_text(TEXT)
+    (tmp_path / "first.yaml").write_text("data: {source: train.txt, val_source: val.txt}")
+    (tmp_path / "second.yaml").write_text("data: {source: other.txt}")
+    first = f"--config={tmp_path / 'first.yaml'}"
+    other = f"--config={tmp_path / 'second.yaml'}" if by_file else f"--data.source={tmp_path / 'other.txt'}"
+    assert RunSetup.from_argv([first]).config.data.val_source == str(tmp_path / "val.txt")
+    assert RunSetup.from_argv([first, other]).config.data.val_source is None
