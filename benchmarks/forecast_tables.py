@@ -3,88 +3,117 @@
     python benchmarks/forecast_tables.py gadre.csv olmo_ladder.csv
 
 Each family is cut off at every compute that leaves a ladder of 9 runs or more, and all its runs of 2 to 100
-times that compute are predicted. docs/forecast.md says where the tables come from.
+times that compute are predicted. The manual's results say where the tables come from.
 """
 
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from moe_lightning.forecast.intervals import DIFFERENCE_FLOOR, FLOOR, Contrast, Predictor, pairs
-from moe_lightning.forecast.law import Point, too_few
-from moe_lightning.forecast.table import read_table
+from moe_lightning.forecast.laws.intervals import DIFFERENCE_FLOOR, FLOOR, Contrast, Predictor, pair_runs
+from moe_lightning.forecast.laws.law import FinishedRun, why_too_few
+from moe_lightning.forecast.table import families_of, read_table
 
-Case = tuple[float, float, Callable[[float], float]]  # error, distance, and the half-width for a floor
-
-
-def cuts(points: list[Point]) -> Iterator[tuple[float, Predictor, list[Point]]]:
-    for flops in sorted({point.flops for point in points}):
-        kept = [point for point in points if point.flops <= flops]
-        held = [point for point in points if 2 * flops <= point.flops <= 100 * flops]
-        if held and len(kept) >= 9 and not too_few(kept):
-            yield flops, Predictor(kept), held
+FEWEST_KEPT = 9
 
 
-def miss(predictor: Predictor, point: Point) -> float:
-    return math.log(predictor.loss(point[:2]) / point.val_loss)
+class Cut(NamedTuple):
+    predictor: Predictor  # fitted to the runs up to some compute
+    larger_runs: list[FinishedRun]
+
+
+class Case(NamedTuple):
+    """One prediction."""
+
+    error: float
+    distance: float
+    half_width: Callable[[float], float]  # of its interval, for a given floor
+
+
+def cuts(runs: list[FinishedRun]) -> dict[float, Cut]:
+    """By the FLOPs of the largest run that is kept."""
+    found = {}
+    for flops in sorted({run.flops for run in runs}):
+        kept = [run for run in runs if run.flops <= flops]
+        larger = [run for run in runs if 2 * flops <= run.flops <= 100 * flops]
+        if larger and len(kept) >= FEWEST_KEPT and not why_too_few(kept):
+            found[flops] = Cut(Predictor(kept), larger)
+    return found
+
+
+def log_error(predictor: Predictor, run: FinishedRun) -> float:
+    return math.log(predictor.loss(run.scale) / run.val_loss)
+
+
+def loss_cases(families: Iterable[dict[float, Cut]]) -> list[Case]:
+    cases = []
+    for family in families:
+        for predictor, larger_runs in family.values():
+            for run in larger_runs:
+                half_width = partial(predictor.error, run.scale)
+                cases.append(Case(log_error(predictor, run), predictor.fit.distance(run.scale), half_width))
+    return cases
+
+
+def difference_cases(families: Iterable[dict[float, Cut]]) -> list[Case]:
+    cases = []
+    for first, second in itertools.combinations(families, 2):
+        for flops in first.keys() & second.keys():
+            ours, our_runs = first[flops]
+            theirs, their_runs = second[flops]
+            contrast = Contrast(ours, theirs)
+            for our_index, their_index in pair_runs(our_runs, their_runs):
+                our_run = our_runs[our_index]
+                their_run = their_runs[their_index]
+                error = log_error(ours, our_run) - log_error(theirs, their_run)
+                half_width = partial(contrast.error, our_run.scale, their_run.scale)
+                cases.append(Case(error, ours.fit.distance(our_run.scale), half_width))
+    return cases
+
+
+def coverage(cases: list[Case], floor: float) -> float:
+    return float(np.mean([abs(case.error) <= case.half_width(floor) for case in cases]))
 
 
 def report(name: str, cases: list[Case], floor: float) -> None:
-    rates = [abs(error) / distance for error, distance, _ in cases]
-    covered, without = (
-        np.mean([abs(error) <= width(each) for error, _, width in cases]) for each in (floor, 0)
-    )
+    rates = [abs(case.error) / case.distance for case in cases]
+    half_width = np.median([case.half_width(floor) for case in cases])
     print(
         f"{name}: {len(cases)} predictions. Error for each e-fold: median {np.median(rates):.2%}, "
-        f"95% within {np.quantile(rates, 0.95):.2%}. Intervals cover {covered:.1%} ({without:.1%} "
-        f"without the floor), at a median of ±{np.median([width(floor) for *_, width in cases]):.1%}"
+        f"95% within {np.quantile(rates, 0.95):.2%}. Intervals cover {coverage(cases, floor):.1%} "
+        f"({coverage(cases, 0):.1%} without the floor), at a median of ±{half_width:.1%}"
     )
+
+
+def report_largest_models(name: str, runs: list[FinishedRun], limit: float) -> None:
+    """Predict the runs of `limit` parameters and more from the smaller ones."""
+    smaller = [run for run in runs if run.active_parameters < limit]
+    larger = [run for run in runs if run.active_parameters >= limit]
+    for least_ratio in (0, 10):
+        predictor = Predictor([run for run in smaller if run.tokens >= least_ratio * run.active_parameters])
+        errors = [abs(math.expm1(log_error(predictor, run))) for run in larger]
+        print(
+            f"  {name}, under {limit:g} parameters, from {least_ratio} tokens a parameter: "
+            f"{len(errors)} larger run(s), mean error {np.mean(errors):.2%}, worst {max(errors):.2%}"
+        )
 
 
 def main() -> None:
     for path in map(Path, sys.argv[1:]):
-        families: dict[str, list[Point]] = {}
-        for row in read_table(path):
-            place = row.active_parameters, row.tokens
-            families.setdefault(row.family, []).append(Point(*place, row.val_loss, 6 * math.prod(place)))
-        found = {name: {flops: rest for flops, *rest in cuts(points)} for name, points in families.items()}
-        losses = [
-            (miss(predictor, point), predictor.fit.distance(*point[:2]), partial(predictor.error, point[:2]))
-            for family in found.values()
-            for predictor, held in family.values()
-            for point in held
-        ]
-        report(f"{path.name}, losses", losses, FLOOR)
-        differences = []
-        for first, second in itertools.combinations(found.values(), 2):
-            for flops in first.keys() & second.keys():
-                (ours, held), (theirs, other) = first[flops], second[flops]
-                for here, there in ((held[i], other[j]) for i, j in pairs(held, other)):
-                    width = partial(Contrast(ours, theirs).error, here[:2], there[:2])
-                    differences.append(
-                        (miss(ours, here) - miss(theirs, there), ours.fit.distance(*here[:2]), width)
-                    )
-        if differences:
+        families = families_of(read_table(path))
+        cut_families = [cuts(family.runs) for family in families]
+        report(f"{path.name}, losses", loss_cases(cut_families), FLOOR)
+        if differences := difference_cases(cut_families):
             report(f"{path.name}, differences", differences, DIFFERENCE_FLOOR)
-        for name, points in families.items():
-            limit = 5e8 if len(families) > 1 else 2e9
-            for least in (0, 10):
-                kept = [
-                    p
-                    for p in points
-                    if p.active_parameters < limit and p.tokens >= least * p.active_parameters
-                ]
-                predictor = Predictor(kept)
-                errors = [abs(math.expm1(miss(predictor, p))) for p in points if p.active_parameters >= limit]
-                print(
-                    f"  {name}, under {limit:g} parameters, from {least} tokens a parameter: "
-                    f"{len(errors)} larger run(s), mean error {np.mean(errors):.2%}, worst {max(errors):.2%}"
-                )
+        limit = 5e8 if len(families) > 1 else 2e9  # Gadre's table has three families, and OLMo's one
+        for family in families:
+            report_largest_models(family.name, family.runs, limit)
 
 
 if __name__ == "__main__":

@@ -6,66 +6,79 @@ Each rate is doubled and halved from the rule's, with the other at the rule's, u
 range tried. The best multiple is the lowest point of the parabola through it and its neighbours.
 """
 
-import copy
-import functools
-import math
 import sys
 
 from lightning.pytorch import Trainer
 
 from moe_lightning import CorpusDataModule, LanguageModelModule
-from moe_lightning.commands.output import hush_libraries
-from moe_lightning.commands.settings import read_settings
-from moe_lightning.commands.study_arms import resolve_arm
-from moe_lightning.config.optim import OptimConfig
-from moe_lightning.forecast.scaling import scaled
+from moe_lightning.config.run_config import RunConfig
+from moe_lightning.forecast.ladder.scaling import scaled
 from moe_lightning.kernels.allocator import keep_freed_memory
-from moe_lightning.study.arms import Arm
-from moe_lightning.study.definition import ArmDefinition
+from moe_lightning.quiet import hush_libraries
+from moe_lightning.study.design.arms import Arm, ArmSize
+from moe_lightning.study.design.definition import ArmDefinition
+from moe_lightning.training.fitting.setup import RunSetup
 
-WIDTHS, TOKENS, SEED = (24, 48, 96), 400_000, 1000
-FARTHEST = 3  # doublings
+FAMILIES = {"moe": [], "dense": ["--model.arch.moe=null"]}
+WIDTHS = (24, 48, 96)
+TOKENS = 400_000
+SEED = 1000
+MOST_DOUBLINGS = 3
 
 
-def final_loss(recipe: Arm, rate: str, doublings: int) -> float:
-    values = copy.deepcopy(recipe.values)
-    values["model"]["optim"][rate] *= 2.0**doublings
-    optim, steps = OptimConfig.from_dict(values["model"]["optim"]), values["trainer"]["max_steps"]
-    module = LanguageModelModule(recipe.arch, values["model"]["balancers"], optim, seed=SEED)
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+def final_loss(config: RunConfig, rate: str, doublings: int) -> float:
+    config = config.with_optim(**{rate: getattr(config.model.optim, rate) * 2.0**doublings})
+    module = LanguageModelModule(config.arch, config.model.balancers, config.model.optim, seed=SEED)
+    trainer = Trainer(
+        max_steps=config.trainer.max_steps,
+        val_check_interval=config.trainer.max_steps,
+        check_val_every_n_epoch=None,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
     )
-    trainer = Trainer(max_steps=steps, val_check_interval=steps, check_val_every_n_epoch=None, **quiet)
-    trainer.fit(module, CorpusDataModule(**values["data"]))
-    return module.validation["val_loss"]
+    trainer.fit(module, CorpusDataModule(**config.to_dict()["data"]))
+    return float(trainer.callback_metrics["val/loss"])
 
 
-def sweep(recipe: Arm, rate: str, at_rule: float) -> tuple[float, dict[int, float]]:
-    train = functools.partial(final_loss, recipe, rate)
-    losses = {-1: train(-1), 0: at_rule, 1: train(1)}
-    while (best := min(losses, key=losses.__getitem__)) in (min(losses), max(losses)):
-        if abs(best) == FARTHEST:
+def sweep(config: RunConfig, rate: str, loss_at_rule: float) -> tuple[float, dict[int, float]]:
+    """The best multiple of the rule's rate, and the losses by their number of doublings."""
+    losses = {-1: final_loss(config, rate, -1), 0: loss_at_rule, 1: final_loss(config, rate, 1)}
+    while True:
+        best = min(losses, key=lambda doublings: losses[doublings])
+        if min(losses) < best < max(losses):
+            break
+        if abs(best) == MOST_DOUBLINGS:
             return 2.0**best, losses
-        further = best + int(math.copysign(1, best))
-        losses[further] = train(further)
-    below, middle, above = (losses[best + step] for step in (-1, 0, 1))
-    return 2 ** (best + (below - above) / (2 * (below - 2 * middle + above))), losses
+        further = best + 1 if best > 0 else best - 1
+        losses[further] = final_loss(config, rate, further)
+    below = losses[best - 1]
+    above = losses[best + 1]
+    vertex = best + (below - above) / (2 * (below - 2 * losses[best] + above))
+    return 2**vertex, losses
+
+
+def quickstart_arm(name: str, flags: list[str]) -> Arm:
+    setup = RunSetup.from_argv(["--config", "quickstart", *sys.argv[1:], *flags])
+    arch = setup.open_data()
+    tokens_per_step = setup.config.data.batch_size * arch.context_length
+    return Arm(ArmDefinition(name), setup.config.with_arch(arch), ArmSize.of(arch), tokens_per_step)
 
 
 def main() -> None:
     hush_libraries()
     keep_freed_memory()
-    for family, flags in (("moe", []), ("dense", ["--model.arch.moe=null"])):
-        settings = read_settings(["--config", "quickstart", *sys.argv[1:], *flags])
-        values = settings.values_for(settings.open_data())
-        base = resolve_arm(ArmDefinition(family), values, settings.datamodule.batch_size)
+    for family, flags in FAMILIES.items():
+        arm = quickstart_arm(family, flags)
+        rates = ["muon_lr", "lr"] if arm.config.model.optim.name == "muon" else ["lr"]
         for width in WIDTHS:
-            recipe = scaled(base, width, TOKENS)
-            at_rule = final_loss(recipe, "lr", 0)
-            for rate in ("muon_lr", "lr") if settings.optim.name == "muon" else ("lr",):
-                best, losses = sweep(recipe, rate, at_rule)
+            config = scaled(arm, width, TOKENS).config
+            loss_at_rule = final_loss(config, "lr", 0)
+            for rate in rates:
+                best, losses = sweep(config, rate, loss_at_rule)
                 tried = ", ".join(f"{2.0**step:g}×: {loss:.4f}" for step, loss in sorted(losses.items()))
-                rule = recipe.values["model"]["optim"][rate]
+                rule = getattr(config.model.optim, rate)
                 print(f"{family} width {width} {rate} {rule}: best at {best:.2f}× ({tried})", flush=True)
 
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from moe_lightning.version import __version__ as __version__
 
 # Resolved on first use, so that `python -m moe_lightning --help` does not wait for torch.
 _HOMES = {
@@ -21,6 +21,7 @@ _HOMES = {
     "load": "runs.loading",
     "save": "runs.derived",
     "fit": "training.fitting.fit",
+    "compare": "study.api",
     "OptimConfig": "config.optim",
     "SafeCheckpoints": "training.callbacks.checkpoints",
     "Dashboard": "training.callbacks.dashboard",
@@ -45,6 +46,7 @@ __all__ = [
     "Routing",
     "SafeCheckpoints",
     "UserError",
+    "compare",
     "fit",
     "generate",
     "load",
@@ -65,6 +67,7 @@ if TYPE_CHECKING:
     from moe_lightning.model.transformer import CausalLM
     from moe_lightning.runs.derived import save
     from moe_lightning.runs.loading import load
+    from moe_lightning.study.api import compare
     from moe_lightning.training.callbacks.checkpoints import SafeCheckpoints
     from moe_lightning.training.callbacks.dashboard import Dashboard
     from moe_lightning.training.callbacks.diagnosis import Diagnosis

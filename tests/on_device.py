@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
 
 def _run(what, arguments, path):
     from moe_lightning import cli
-    from moe_lightning.commands.output import hush_libraries
+    from moe_lightning.quiet import hush_libraries
     from tests import pretend_device
 
     hush_libraries()

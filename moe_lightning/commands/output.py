@@ -8,8 +8,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from moe_lightning.quiet import hush_libraries as hush_libraries
-
 
 def escape_unprintable() -> None:
     """On Windows, redirected output has a code page that lacks most characters."""

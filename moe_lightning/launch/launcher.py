@@ -47,7 +47,7 @@ class RunFailed(UserError):
 
     def __init__(self, run: PlannedRun, reason: str, log: Path) -> None:
         super().__init__(
-            f"arm {run.family}, seed {run.seed}, did not finish: {reason}\n"
+            f"arm {run.arm}, seed {run.seed}, did not finish: {reason}\n"
             f"See {log}. The same command continues the study"
         )
         self.run = run
@@ -72,7 +72,7 @@ class LocalLauncher:
                 for run in unfinished(ready):
                     if pool.has_free_slot and run.path not in running:
                         check_inputs(run.inputs)
-                        pool.start(run.config(), run.path)
+                        pool.start(run.config_in_folder.to_dict(), run.path)
                         running[run.path] = run
                         started_at[run.path] = time.monotonic()
                 if not running:

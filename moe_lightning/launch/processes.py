@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import pkgutil
 import signal
 import sys
 import threading
@@ -20,7 +19,6 @@ from typing import Any, NamedTuple
 
 import yaml
 
-import moe_lightning
 from moe_lightning import signals
 
 LOG = "fit.log"
@@ -29,7 +27,7 @@ CHECKPOINT_SECONDS = 30  # how long a run may take to write its checkpoint, once
 PRELOAD = ["torch._dynamo", "torch.utils.tensorboard"]
 
 # It trains one run, given `fit`'s arguments and the run's folder. It must be defined at a module's top level.
-Train = Callable[[list[str], Path], None] | str
+Train = Callable[[list[str], Path], None]
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class Pool:
     """
 
     def __init__(self, train: Train, slots: list[Slot], scratch: Path, forks: bool) -> None:
-        self.train = pkgutil.resolve_name(train) if isinstance(train, str) else train
+        self.train = train
         self.slots = slots
         self.scratch = scratch
         self.forks = forks
@@ -218,4 +216,4 @@ def _redirect_output(log_file: Path) -> None:
 def _pose_as_fit_command(arguments: list[str]) -> None:
     """Lightning starts a run's other processes with the command that it finds in sys.argv and __main__."""
     sys.argv = ["moe-lightning", "fit", *arguments]
-    sys.modules["__main__"].__spec__ = ModuleSpec(f"{moe_lightning.__name__}.__main__", loader=None)
+    sys.modules["__main__"].__spec__ = ModuleSpec("moe_lightning.__main__", loader=None)

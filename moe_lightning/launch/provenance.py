@@ -13,8 +13,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from moe_lightning import __version__
 from moe_lightning.errors import UserError
+from moe_lightning.version import __version__
 
 PACKAGE = Path(__file__).parents[1]
 SOURCE_SUFFIXES = {".py", ".h", ".cpp"}

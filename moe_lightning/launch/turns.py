@@ -1,15 +1,16 @@
 """Times the steps of runs in turns. Each run is a real `fit`, with its own loader and strategy."""
 
-import copy
 import socket
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
+from moe_lightning.config.callbacks import CheckpointConfig
+from moe_lightning.config.run_config import RunConfig
 from moe_lightning.errors import UserError
 from moe_lightning.launch.planned import PlannedRun, read_machines
 from moe_lightning.launch.prices import price
@@ -53,46 +54,47 @@ class TimedRun:
         self.pool = pool
         self.folder = Path(tempfile.mkdtemp(dir=pool.scratch))
         # A turn begins with steps that refill the caches, and use up what the loader has prefetched.
-        self.untimed_steps = 1 + PREFETCHED_BATCHES * run.settings["data"].get("num_workers", 0)
+        self.untimed_steps = 1 + PREFETCHED_BATCHES * run.config.to_dict()["data"].get("num_workers", 0)
         # All turns together should take no more steps than the run itself.
         self.timed_steps = max(1, run.steps // MAX_ROUNDS)
         self.server = socket.create_server((LOOPBACK, 0))
         self.connections: list[socket.socket] = []
 
     def start(self) -> None:
-        self.pool.start(self._config(), self.folder)
+        self.pool.start(self._config().to_dict(), self.folder)
 
-    def _config(self) -> dict[str, Any]:
+    def _config(self) -> RunConfig:
         """The run's config, in a scratch folder and with nothing but steps to take.
 
         A finished run goes on from its last checkpoint, so that it is timed with the routing that it learned.
         """
-        config = copy.deepcopy(self.run.settings)
-        config["run_dir"] = str(self.folder)
-        config["ckpt_path"] = None
+        config = self.run.config
+        ckpt_path = None
         max_steps = self.timing.warm_up_steps + (MAX_ROUNDS + 2) * (self.untimed_steps + self.timed_steps)
-        if self.run.summary is not None:
-            config["ckpt_path"] = str(RunFolder(self.run.path).last.absolute())
+        if self.run.has_finished:
+            ckpt_path = str(RunFolder(self.run.path).last.absolute())
             max_steps += self.run.steps
 
-        trainer = config["trainer"]
-        trainer["max_steps"] = max_steps
-        trainer["val_check_interval"] = max_steps
-        trainer["min_steps"] = None
-        trainer["max_time"] = None
-        if trainer["logger"] is not False:
-            trainer["logger"] = None  # nothing may go to the user's own loggers
-        callbacks = trainer["callbacks"] or []
+        callbacks = config.trainer.callbacks or []
         if not isinstance(callbacks, list):
             callbacks = [callbacks]
         take_turns = {
             "class_path": f"{TakeTurns.__module__}.{TakeTurns.__name__}",
             "init_args": {"port": self.server.getsockname()[1]},
         }
-        trainer["callbacks"] = [*callbacks, take_turns]
-        config["monitor"] |= {"sample_tokens": 0, "pictures": False, "probe_tokens": 0}
-        config["checkpoint"] = {"every_n_train_steps": None, "keep_best": False}
-        return config
+        config = config.with_steps(max_steps).with_trainer(
+            val_check_interval=max_steps,
+            max_time=None,
+            logger=False if config.trainer.logger is False else None,  # nothing may go to the user's loggers
+            callbacks=[*callbacks, take_turns],
+        )
+        return replace(
+            config,
+            run_dir=str(self.folder),
+            ckpt_path=ckpt_path,
+            monitor=replace(config.monitor, sample_tokens=0, pictures=False, probe_tokens=0),
+            checkpoint=CheckpointConfig(every_n_train_steps=None, keep_best=False),
+        )
 
     def accept_connections(self) -> None:
         """Wait until all of the run's processes have connected. Each says how many there are."""

@@ -8,12 +8,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import MPSAccelerator
 
 from moe_lightning import Architecture, CorpusDataModule, LanguageModelModule, cli
-from moe_lightning.commands import bench
-from moe_lightning.commands.settings import read_settings
+from moe_lightning.bench.plan import Request, plan_contests
 from moe_lightning.devices import cards
 from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.kernels import backends
 from moe_lightning.model.transformer import CausalLM
+from moe_lightning.training.fitting.setup import RunSetup
 from moe_lightning.training.optim.muon import iteration_dtype
 
 CUDA = torch.device("cuda")
@@ -96,7 +96,10 @@ def test_a_t4_never_gets_bfloat16(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: CUDA)
 
     def bench_precision(*flags):
-        return bench.read_cases(read_settings(list(flags), "bench", None, bench.add_flags))[0][0].precision
+        request = Request(
+            parts=["step"], shapes=None, compile_transformers=False, names_model=False, names_batch_size=False
+        )
+        return plan_contests(RunSetup.from_argv(list(flags)).config, request)[0].case.precision
 
     assert (iteration_dtype(CUDA, torch.float32), bench_precision()) == (torch.bfloat16, "bf16-true")
     insert_card(monkeypatch, T4)
@@ -105,7 +108,7 @@ def test_a_t4_never_gets_bfloat16(monkeypatch):
         bench_precision("--trainer.precision=bf16-true")
     for strategy, instead in (("auto", "16-mixed"), ("fsdp2", "32-true")):
         with pytest.raises(UserError, match=f"no bfloat16.*Use {instead}"):
-            read_settings(
+            RunSetup.from_argv(
                 ["--trainer.precision=bf16-mixed", f"--trainer.strategy={strategy}"]
             ).build_trainer()
 
@@ -115,12 +118,12 @@ def test_apples_gpu_is_used_only_when_asked_for_and_then_with_a_warning(monkeypa
     monkeypatch.setattr("lightning.fabric.accelerators.MPSAccelerator.is_available", lambda: True)
     monkeypatch.setattr(MPSAccelerator, "is_available", staticmethod(lambda: True))
     assert Trainer(barebones=True).strategy.root_device.type == "mps"
-    assert read_settings([]).build_trainer().strategy.root_device.type == "cpu"
-    device = read_settings(["--trainer.accelerator=mps"]).build_trainer().strategy.root_device
+    assert RunSetup.from_argv([]).build_trainer().strategy.root_device.type == "cpu"
+    device = RunSetup.from_argv(["--trainer.accelerator=mps"]).build_trainer().strategy.root_device
     with pytest.warns(SetupWarning, match="a graph for each size"):
         backends.choose_backend("auto", device, torch.float32, None)
     with pytest.raises(UserError, match="no float64"):
-        read_settings(["--trainer.accelerator=mps", "--trainer.precision=64-true"]).build_trainer()
+        RunSetup.from_argv(["--trainer.accelerator=mps", "--trainer.precision=64-true"]).build_trainer()
 
 
 def on_an_h100(flags, run):

@@ -1,18 +1,20 @@
 """Ladders drawn from known laws."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from moe_lightning.forecast.law import Law, Point
+from moe_lightning.forecast.laws.law import FinishedRun, Law
 
 DENSE = Law(E=0.9, A=12.0, alpha=0.35, B=150.0, beta=0.42)
-MOE = DENSE._replace(A=12.0 / 2**0.35)  # as a dense model of twice the size
+MOE = replace(DENSE, A=12.0 / 2**0.35)  # as a dense model of twice the size
 SIZES, TOKENS = (1e4, 2e4, 4e4, 8e4), (5e5, 1e6, 2e6)
 
 
 def ladder(law, noise=0.0, seed=0, sizes=SIZES, tokens=TOKENS):
     random = np.random.default_rng(seed)
     return [
-        Point(n, d, float(law.loss(n, d) * np.exp(random.normal(0, noise))), 6 * n * d)
+        FinishedRun(n, d, float(law.loss(n, d) * np.exp(random.normal(0, noise))), 6 * n * d)
         for n in sizes
         for d in tokens
     ]
@@ -20,6 +22,8 @@ def ladder(law, noise=0.0, seed=0, sizes=SIZES, tokens=TOKENS):
 
 def table(families):
     rows = [
-        f"{name},{n:.0f},{d:.0f},{loss:.6f}\n" for name, runs in families.items() for n, d, loss, _ in runs
+        f"{name},{run.active_parameters:.0f},{run.tokens:.0f},{run.val_loss:.6f}\n"
+        for name, runs in families.items()
+        for run in runs
     ]
     return "family,active_parameters,tokens,val_loss\n" + "".join(rows)

@@ -1,22 +1,24 @@
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import yaml
 
 from moe_lightning import cli
-from moe_lightning.commands.forecast import open_ladder
 from moe_lightning.errors import UserError
-from moe_lightning.forecast import clock as clock_module
-from moe_lightning.forecast.clock import Clock
-from moe_lightning.forecast.ladder_results import describe_forecast, out_of_reach
-from moe_lightning.forecast.law import Point
-from moe_lightning.forecast.plans import Budget, Question
-from moe_lightning.forecast.scaling import arch_at, scaled, usable_widths
+from moe_lightning.forecast.from_ladder import LadderSettings, gather_ladder, open_ladder
+from moe_lightning.forecast.ladder import token_prices
+from moe_lightning.forecast.ladder.costs import out_of_reach
+from moe_lightning.forecast.ladder.scaling import arch_at, scaled, usable_widths
+from moe_lightning.forecast.laws.law import FinishedRun
+from moe_lightning.forecast.question import Budget, Question
 from moe_lightning.launch.prices import Price
 from moe_lightning.launch.turns import Timing
 from moe_lightning.model.architecture import Architecture
+from moe_lightning.runs.command_line import read_arguments
+from moe_lightning.study.design.request import read_request
 from tests.forecast.laws import DENSE, MOE
 
 TINY = ["--config=quickstart", "--widths=[8,16,24]", "--tokens=[1100,2200,4400]", "--trainer.max_steps=16"]
@@ -25,21 +27,22 @@ TINY = ["--config=quickstart", "--widths=[8,16,24]", "--tokens=[1100,2200,4400]"
 @pytest.fixture(scope="module")
 def ladder(small_corpus):
     flags = ["--config=quickstart", f"--data.source={small_corpus}", "--model.optim.warmup_steps=50"]
-    return open_ladder([*flags, "--model.optim.router_lr=0.01", "--experts=[16]"])[0]
+    request = read_request(read_arguments([*flags, "--model.optim.router_lr=0.01"]))
+    return open_ladder(request, LadderSettings(experts=[16]))[0]
 
 
 def test_the_ladder_of_the_quickstart(ladder):
     assert [arm.name for arm in ladder.study.arms] == ["moe", "dense", "moe_16"]
     assert vars(ladder.rungs) == {"widths": [16, 24, 32, 48], "tokens": [512_000, 1_024_000, 2_048_000]}
-    assert len({run.path for run in ladder.runs()}) == 3 * 12
+    assert len({run.path for run in ladder.known()}) == 3 * 12
 
 
 def test_the_rule_worked_by_hand(ladder):
     arm = ladder.study.arms[0]
     small = scaled(arm, 16, arm.tokens / 4)
-    optim = small.values["model"]["optim"]
+    optim = vars(small.config.model.optim)
     assert (small.arch.d_ff, small.arch.d_expert, small.arch.n_heads, small.arch.n_layers) == (64, 32, 2, 2)
-    assert (small.values["data"]["batch_size"], small.steps) == (19, 211)  # 32 / 4^0.383 = 18.8
+    assert (small.config.data.batch_size, small.steps) == (19, 211)  # 32 / 4^0.383 = 18.8
     assert (optim["lr"], optim["router_lr"], optim["muon_lr"]) == (0.06, 0.02, 0.04)
     assert (optim["warmup_steps"], optim["warmup_fraction"]) == (None, 0.1)
     assert scaled(arm, 64, arm.tokens).size == arm.size
@@ -56,10 +59,13 @@ def test_a_time_budget_is_spent_at_the_price_of_the_planned_width(ladder, monkey
     """Known laws in place of runs, and a device on which an MoE's FLOPs take half as long again."""
     priced = []
 
-    def points(arm):
-        law, sizes = DENSE if arm.name == "dense" else MOE, [ladder.size(arm, w) for w in ladder.rungs.widths]
+    def runs_of(arm):
+        law = DENSE if arm.name == "dense" else MOE
+        sizes = [ladder.size_at(arm, width) for width in ladder.rungs.widths]
         return [
-            Point(size[0], d, law.loss(size[0], d), size.flops_per_token * d)
+            FinishedRun(
+                size.active_parameters, d, law.loss(size.active_parameters, d), size.flops_per_token * d
+            )
             for size in sizes
             for d in ladder.rungs.tokens
         ]
@@ -68,30 +74,32 @@ def test_a_time_budget_is_spent_at_the_price_of_the_planned_width(ladder, monkey
         return width**1.5 * 1e-8 * (1 if family == "dense" else 1.5)
 
     def price_steps(launcher, runs, file, timing):
-        shapes = {name: (run.family, run.settings["model"]["arch"]["d_model"]) for name, run in runs.items()}
+        shapes = {name: (run.arm, run.config.arch.d_model) for name, run in runs.items()}
         priced.extend(shapes.values())
-        tokens = {name: run.settings["data"]["batch_size"] * 128 for name, run in runs.items()}
+        tokens = {name: run.config.data.batch_size * 128 for name, run in runs.items()}
         return {name: Price(seconds_per_token(*shapes[name]) * tokens[name], 1, (1, 1), 1) for name in runs}
 
     family = ladder.family
     monkeypatch.setattr(
-        ladder, "family", lambda arm: type(own := family(arm))(arm.name, points(arm), own.sizes, 1e6)
+        ladder, "family", lambda arm: replace(family(arm), runs=runs_of(arm), corpus_tokens=1e6)
     )
-    monkeypatch.setattr(clock_module, "price_steps", price_steps)
-    clock = Clock(ladder, tmp_path, None, Timing(), devices=2, assumed=None)
-    clock.price_ladder()
-    results = describe_forecast(clock.forecast(Question(Budget(200, "seconds"))), clock)
-    for name, each in results["families"].items():
-        plan = each["plan"]
-        assert (name, plan["width"]) in priced and plan["width"] > 48
-        assert 2 * plan["tokens"] * seconds_per_token(name, plan["width"]) == pytest.approx(200)
-    assert 1 < results["families"]["moe"]["against_baseline"]["leverage"] < 1.5  # 2 in FLOPs
-    assert any("moe's plan makes" in caveat and "ladder at most 2" in caveat for caveat in results["caveats"])
+    monkeypatch.setattr(token_prices, "price_steps", price_steps)
+    prices = token_prices.TokenPrices(
+        ladder, tmp_path, None, Timing(), devices=2, assumed_flops_per_second=None
+    )
+    prices.time_ladder()
+    results = gather_ladder(prices.forecast(Question(Budget(200, "seconds"))), prices, command="forecast")
+    assert results.plans.keys() == results.families.keys()
+    for name, plan in results.plans.items():
+        assert (name, plan.width) in priced and plan.width > 48
+        assert 2 * plan.tokens * seconds_per_token(name, plan.width) == pytest.approx(200)
+    assert 1 < results.families["moe"].against_baseline.leverage < 1.5  # 2 in FLOPs
+    assert any("moe's plan makes" in caveat and "ladder at most 2" in caveat for caveat in results.caveats)
 
-    assert out_of_reach(clock, Budget(1000, "seconds")) is None
-    needed = out_of_reach(clock, Budget(1e5, "seconds"))
-    largest = 2 * needed["tokens"][-1] * seconds_per_token("dense", needed["widths"][-1])
-    assert 1e5 / 100 < largest < needed["seconds"] < 1e5
+    assert out_of_reach(prices, Budget(1000, "seconds")) is None
+    needed = out_of_reach(prices, Budget(1e5, "seconds"))
+    largest = 2 * needed.tokens[-1] * seconds_per_token("dense", needed.widths[-1])
+    assert 1e5 / 100 < largest < needed.seconds < 1e5
 
 
 @pytest.mark.parametrize(
@@ -126,8 +134,10 @@ def test_from_a_ladder_to_a_verified_plan(small_flags, tmp_path, capsys):
     assert sum(int(row["tokens"]) * int(row["flops_per_token"]) for row in rows) == dry["flops"]
 
     written = Path(first["report"]).with_name("forecast.json")
-    before, verified = json.loads(written.read_text()), forecast("--verify")
-    assert json.loads(written.read_text())["families"] == before["families"]
+    before = written.read_bytes()
+    verified = forecast("--verify")
+    assert json.loads(written.read_bytes())["families"] == json.loads(before)["families"]
+    assert forecast()["families"] == verified["families"]  # read back from the file, now that it is final
     for name in ("dense", "moe"):
         plan = verified["families"][name]["plan"]
         assert plan["val_loss"] == first["families"][name]["plan"]["val_loss"]

@@ -1,21 +1,29 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from moe_lightning.forecast import caveats
-from moe_lightning.forecast.intervals import FLOOR, Contrast, Predictor
-from moe_lightning.forecast.law import Fit, Law, too_few
+from moe_lightning.forecast.caveats import Evidence, of_forecast
+from moe_lightning.forecast.laws.families import FamilyRuns, Forecast
+from moe_lightning.forecast.laws.intervals import FLOOR, Contrast, Predictor
+from moe_lightning.forecast.laws.law import Law, LawFit, why_too_few
+from moe_lightning.forecast.question import Question
 from tests.forecast.laws import DENSE, MOE, ladder
 
 CHINCHILLA = Law(1.82, 482.0, 0.348, 2085.0, 0.366)
 FAR = 2.4e5, 8e6  # 12 times the ladder's largest run
 
 
+def caveats_of(runs):
+    forecast = Forecast([FamilyRuns("x", runs, [])], "x", Question())
+    return " ".join(caveat.text for caveat in of_forecast.caveats_of(Evidence(forecast)))
+
+
 @pytest.mark.parametrize(("law", "scale"), [(DENSE, 1), (CHINCHILLA, 1e4)])
 def test_a_law_is_recovered_from_its_own_runs(law, scale):
     runs = ladder(law, sizes=np.array([1, 2, 4, 8]) * 1e4 * scale, tokens=np.array([1, 2, 4]) * 5e5 * scale)
-    assert Fit(runs).law == pytest.approx(law, rel=0.01)
+    assert vars(LawFit(runs).law) == pytest.approx(vars(law), rel=0.01)
 
 
 def test_intervals_cover_in_200_noisy_ladders_and_the_law_is_recovered():
@@ -42,10 +50,10 @@ def test_intervals_cover_in_200_noisy_ladders_and_the_law_is_recovered():
 
 def test_one_failed_run_does_not_bend_the_law_and_is_named():
     runs = ladder(DENSE, sizes=(1e4, 2e4, 4e4, 8e4, 1.6e5))
-    runs[6] = runs[6]._replace(val_loss=runs[6].val_loss * 1.2)
+    runs[6] = replace(runs[6], val_loss=runs[6].val_loss * 1.2)
     predictor = Predictor(runs)
     assert predictor.loss(FAR) == pytest.approx(DENSE.loss(*FAR), rel=0.003)
-    assert "40k parameters on 500k tokens, is +20.0% off" in next(caveats.of_law("x", predictor))
+    assert "40k parameters on 500k tokens, is +20.0% off" in caveats_of(runs)
 
 
 def test_a_perfect_backtest_still_leaves_the_floor_which_grows_with_distance():
@@ -56,11 +64,11 @@ def test_a_perfect_backtest_still_leaves_the_floor_which_grows_with_distance():
 
 
 def test_the_backtest_holds_out_the_largest_runs_and_the_interval_covers_its_error():
-    runs = [run._replace(val_loss=run.val_loss * (1.04 if run.flops > 3e11 else 1)) for run in ladder(DENSE)]
+    runs = [replace(run, val_loss=run.val_loss * (1.04 if run.flops > 3e11 else 1)) for run in ladder(DENSE)]
     predictor = Predictor(runs)
     assert predictor.backtest.compute_ratio == pytest.approx(4)
-    assert sorted(miss.point[:2] for miss in predictor.misses) == [(4e4, 2e6), (8e4, 1e6), (8e4, 2e6)]
-    assert [miss.error for miss in predictor.misses] == pytest.approx([-math.log(1.04)] * 3, abs=1e-3)
+    assert sorted(miss.run.scale for miss in predictor.held_out) == [(4e4, 2e6), (8e4, 1e6), (8e4, 2e6)]
+    assert [miss.error for miss in predictor.held_out] == pytest.approx([-math.log(1.04)] * 3, abs=1e-3)
     assert predictor.error((3.2e5, 8e6)) > 2 * math.log(1.04)
 
 
@@ -71,18 +79,18 @@ def test_an_error_that_twin_runs_share_cancels_in_their_difference():
 
 
 def test_too_few_runs_are_counted_by_what_differs():
-    assert too_few(ladder(DENSE)) is None
-    assert "2 token count(s)" in too_few(ladder(DENSE, tokens=(1e6, 1.001e6, 2e6)))
-    assert "3 different run(s)" in too_few(ladder(DENSE)[:9:4] * 5)
+    assert why_too_few(ladder(DENSE)) is None
+    assert "2 token count(s)" in why_too_few(ladder(DENSE, tokens=(1e6, 1.001e6, 2e6)))
+    assert "3 different run(s)" in why_too_few(ladder(DENSE)[:9:4] * 5)
 
 
 def test_runs_at_one_ratio_give_no_confidence_in_another():
     runs = [run for n in 1e4 * 2.0 ** np.arange(8) for run in ladder(DENSE, 0.002, int(n), [n], [20 * n])]
     predictor = Predictor(runs)
     assert predictor.error((2e4, 1e7)) > 5 * predictor.error((1e5, 2e6))
-    assert any("one ratio" in caveat for caveat in caveats.of_law("x", predictor))
+    assert "one ratio" in caveats_of(runs)
 
 
 def test_a_law_at_its_bounds_is_said():
-    assert Fit(ladder(DENSE)).at_bounds() == []
-    assert "the loss does not fall with size" in Fit(ladder(DENSE._replace(A=-1))).at_bounds()
+    assert LawFit(ladder(DENSE)).at_bounds() == []
+    assert "the loss does not fall with size" in LawFit(ladder(replace(DENSE, A=-1))).at_bounds()

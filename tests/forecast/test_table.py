@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -93,3 +94,12 @@ def test_a_flag_acts_or_is_refused(tmp_path, flags, message):
     (tmp_path / "runs.csv").write_text(table({"dense": ladder(DENSE)}))
     with pytest.raises(UserError, match=message):
         cli.run(["forecast", f"--table={tmp_path}/runs.csv", *flags])
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_reported_with_the_path(tmp_path):
+    (tmp_path / "runs.csv").write_text(table({"dense": ladder(DENSE)}))
+    (tmp_path / ".forecast.json.partial").symlink_to("/dev/full")
+    with pytest.raises(OSError, match="No space left") as raised:
+        cli.run(["forecast", f"--table={tmp_path}/runs.csv", f"--run_dir={tmp_path}"])
+    assert str(tmp_path / "forecast.json") in str(raised.value)

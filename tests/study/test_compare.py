@@ -136,8 +136,25 @@ def test_a_finished_study_trains_nothing_and_prints_its_verdict(automatic, base_
 
 
 def test_other_settings_never_reuse_finished_runs(automatic, compare, base_config):
-    with pytest.raises(UserError, match=r"model\.optim\.lr of arm moe was 0\.02 .* is now 0\.5"):
+    with pytest.raises(UserError, match=r"in arm moe, model\.optim\.lr was 0\.02 and is now 0\.5"):
         compare(base_config, "--model.optim.lr=0.5", "--run_dir", automatic[0])
+
+
+def test_a_seed_that_was_continued_with_another_rate_is_not_averaged(
+    automatic, compare, base_config, tmp_path
+):
+    folder = shutil.copytree(automatic[0], tmp_path / "copy")
+    cli.run(["fit", f"--config={folder}/arms/moe/seed-1", "--trainer.max_steps=18", "--model.optim.lr=0.01"])
+    with pytest.raises(UserError, match="the runs of moe must differ only in their seeds"):
+        compare(base_config, "--seeds=[3,1]", "--run_dir", folder)
+
+
+def test_arms_that_were_scored_on_unequal_parts_of_the_text_get_no_verdict(compare, write_study, tmp_path):
+    arms = {"whole": {}, "accumulated": {"data.batch_size": 4, "trainer.accumulate_grad_batches": 2}}
+    study = write_study(arms, equal_time=False, **{"trainer.limit_val_batches": 1})
+    with pytest.raises(UserError, match=r"do not compare, .* scored tokens was 128 and is now 64"):
+        compare(study, "--run_dir", tmp_path)
+    assert len(written(tmp_path)) == 2  # of six
 
 
 def test_two_processes_cannot_run_one_study(automatic, compare, base_config):
@@ -264,7 +281,7 @@ def test_a_killed_study_leaves_no_orphan_and_the_same_command_finishes_it(
     assert finished.items() < written(tmp_path).items()
     (run,) = results["arms"]["long"]["runs"]
     assert summary(run)["steps"] == 200
-    assert "from step" in Path(run, "fit.log").read_text()
+    assert re.search(r"from step [1-9]", Path(run, "fit.log").read_text())
 
 
 def test_an_arm_may_be_a_subclass(compare, write_study, tmp_path, monkeypatch):

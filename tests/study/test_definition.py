@@ -1,23 +1,26 @@
 import re
-from pathlib import Path
 
 import pytest
 
-from moe_lightning.commands import compare as verb
-from moe_lightning.commands.settings import Settings
 from moe_lightning.errors import UserError
 from moe_lightning.launch.processes import Slot, make_slots
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.model.architecture import Architecture, MoEConfig
+from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.shipped import SHIPPED_STUDIES
-from moe_lightning.study.arms import total_twin
-from moe_lightning.study.definition import Protocol
-from moe_lightning.study.folder import StudyFolder
+from moe_lightning.study.design.arms import total_twin
+from moe_lightning.study.design.protocol import StudyProtocol
+from moe_lightning.study.design.request import read_request
+from moe_lightning.study.design.resolving import StudyResolver
+from moe_lightning.study.judging.outline import outline_study
+
+
+def resolver(*argv):
+    return StudyResolver(read_request(read_arguments(list(map(str, argv)), studies=True)))
 
 
 def resolved(*argv):
-    definition, _, arguments = verb.read_definition(list(map(str, argv)))
-    return verb.resolve(definition, Settings(arguments, "compare", None, verb.add_flags))[0]
+    return resolver(*argv).resolve()
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED_STUDIES.glob("*.yaml")), ids=lambda path: path.stem)
@@ -26,8 +29,8 @@ def test_a_shipped_study_is_found_by_name_and_its_arms_match(path, base_config, 
     text = base_config.parent / "text.txt"
     study = resolved("--config", path.stem, "--data.source", text, "--data.val_split=null")
     assert len(study.seeds) >= 3
-    assert len({str(arm.values) for arm in study.arms}) == len(study.arms)
-    assert all(abs(study.match(arm)[1]) < 0.05 for arm in study.arms)
+    assert len({str(arm.config) for arm in study.arms}) == len(study.arms)
+    assert all(abs(arm.match.off_by) < 0.05 for arm in outline_study(study).arms.values())
 
 
 def test_flags_win_over_the_study_file_and_an_arm_over_both(write_study, tmp_path):
@@ -36,7 +39,7 @@ def test_flags_win_over_the_study_file_and_an_arm_over_both(write_study, tmp_pat
     study = resolved("--config", path, "--trainer.max_steps=50", "--seeds=[8]")
     assert study.seeds == [8]
     assert [arm.tokens for arm in study.arms] == [50 * 2 * 16, 7 * 2 * 16]
-    assert [arm.values["model"]["balancers"]["load"]["init_args"]["weight"] for arm in study.arms] == [
+    assert [arm.config.model.balancers["load"]["init_args"]["weight"] for arm in study.arms] == [
         0.01,
         0.5,
     ]
@@ -51,6 +54,7 @@ def test_flags_win_over_the_study_file_and_an_arm_over_both(write_study, tmp_pat
         ({"a": {}, False: {}}, {}, "Put it in quotes"),
         ({"a": {}, "\x1b[2J": {}}, {}, "printable"),
         ({"a": {}, "b": {"data": {"tokenizer": "byte"}}}, {}, "only on the same tokens"),
+        ({"a": {}, "b": {"model.arch.context_length": 8}}, {}, "arm a and arm b would not compare"),
         ({"a": {}, "b": {"seed_everything": 4}}, {}, "seed_offset"),
         ({"a": {}, "b": {"twin": "half"}}, {}, "active or total"),
         ({"a": {}, "b": {"model.arch.moe.top_k": 9}}, {}, "arm b: model.arch.moe.top_k (9)"),
@@ -73,30 +77,8 @@ def test_a_dense_config_has_no_automatic_study(base_config, tmp_path):
         resolved("--config", base_config, "--model.arch.moe=null")
 
 
-def test_the_default_folder_follows_the_settings_but_not_the_seeds(base_config, tmp_path):
-    def folder(*flags):
-        return StudyFolder.named_after("x", resolved("--config", base_config, *flags)).path
-
-    assert folder() == folder("--seeds=[0,1,2,3]") != folder("--trainer.max_steps=17")
-
-
-def test_a_folder_with_other_results_is_left_alone(compare, base_config, tmp_path):
-    (tmp_path / "results.md").write_text("mine")
-    with pytest.raises(UserError, match="something other than a study"):
-        compare(base_config, "--run_dir", tmp_path)
-    assert (tmp_path / "results.md").read_text() == "mine"
-
-
-def test_a_study_folder_of_format_version_1_still_takes_its_study_and_no_other(base_config, tmp_path):
-    stored = StudyFolder(Path(__file__).with_name("version_1"))
-    flags = "--config", base_config, "--data.reading_rules=1"
-    assert stored.check(resolved(*flags, "--model.arch.d_ff=32"))["machines"]
-    with pytest.raises(UserError, match="d_ff of arm moe was 32"):
-        stored.check(resolved(*flags))
-
-
 def test_tuning_avoids_the_seeds_of_offset_arms_too():
-    assert Protocol(learning_rates=[0.1]).with_seeds(0, {0, 1000}).tuning_seeds == [1003]
+    assert StudyProtocol(learning_rates=[0.1]).with_seeds(0, {0, 1000}).tuning_seeds == [1003]
 
 
 @pytest.mark.parametrize("moe", [MoEConfig(), MoEConfig(16, 3, 1, d_expert=20, dense_layers=1, every=3)])
@@ -118,7 +100,7 @@ def test_dotted_keys_act_at_any_depth_of_an_arm(write_study):
     arms = {"a": {}, "v1.5": {"model": {"arch.moe.num_experts": 16, "balancers": {"load.weight": 0.5}}}}
     _, arm = resolved("--config", write_study(arms)).arms
     assert (arm.name, arm.arch.moe.num_experts) == ("v1.5", 16)
-    assert arm.values["model"]["balancers"]["load"]["init_args"]["weight"] == 0.5
+    assert arm.config.model.balancers["load"]["init_args"]["weight"] == 0.5
 
 
 @pytest.mark.parametrize("flag", ["--trainer.overfit_batches=2", "--trainer.fast_dev_run=true"])

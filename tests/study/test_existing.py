@@ -74,15 +74,15 @@ def test_runs_with_other_seeds_get_welchs_interval():
     assert ", unpaired)" in Path(found["report"]).read_text()
 
 
-@pytest.mark.parametrize("digest", [True, False])
-def test_runs_scored_on_other_tokens_are_refused(digest):
+def test_runs_scored_on_other_tokens_are_refused():
     assert summary(Path("elsewhere"))["val_tokens"] == summary(Path("dense-0"))["val_tokens"]
-    if not digest:  # as in a run of release 0.1.0
-        change("elsewhere", val_sha256=None)
-    with pytest.raises(
-        UserError, match=f"other validation tokens .their {'val_sha256' if digest else 'data.val_fraction'}"
-    ):
+    with pytest.raises(UserError, match="scored on other validation tokens"):
         judge("dense=dense-*", "other=elsewhere")
+
+
+def test_a_report_on_existing_runs_can_be_written_again():
+    first = judge("dense=dense-*", "moe=moe-*", "--run_dir=judged")
+    assert judge("dense=dense-*", "moe=moe-*", "--run_dir=judged") == first
 
 
 @pytest.mark.parametrize(

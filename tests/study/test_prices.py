@@ -5,13 +5,13 @@ import random
 import pytest
 from scipy import stats
 
-from moe_lightning.commands.launching import train
 from moe_lightning.errors import UserError
 from moe_lightning.launch.launcher import LocalLauncher, price_steps
 from moe_lightning.launch.prices import price, read_prices
 from moe_lightning.launch.processes import Slot
 from moe_lightning.launch.timer import median_interval
 from moe_lightning.launch.turns import Timing
+from moe_lightning.launch.worker import train
 from tests.readers import contents
 from tests.study.test_definition import resolved
 

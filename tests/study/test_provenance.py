@@ -11,7 +11,7 @@ from moe_lightning.errors import UserError
 from moe_lightning.launch import provenance
 from moe_lightning.launch.launcher import LocalLauncher
 from moe_lightning.launch.processes import Slot
-from moe_lightning.study.folder import StudyFolder
+from moe_lightning.study.running.folder import StudyFolder
 from tests.study.test_definition import resolved
 
 ROUTER = """
@@ -84,7 +84,9 @@ def test_a_replaced_stream_is_refused_and_a_copy_is_not(large, base_config, tmp_
     shutil.copy2(original, text)
     flags = "--config", base_config, f"--data.source={text}", "--data.stream=true", "--data.tokenizer=byte"
     folder = begun(tmp_path / "study", *flags)
-    text.write_text(original.read_text()[::-1])  # of the same size
+    content = original.read_text()
+    middle = len(content) // 2  # the validation text, at the start, stays the same
+    text.write_text(content[:middle] + content[middle:][::-1])  # of the same size
     if large:
         os.utime(text, (0, 1e9))
     with pytest.raises(UserError, match="the streamed files changed"):

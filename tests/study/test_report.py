@@ -6,22 +6,33 @@ import json
 import math
 import shutil
 import warnings
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
+from moe_lightning.config.run_config import RunConfig
+from moe_lightning.launch.launcher import unfinished
 from moe_lightning.launch.prices import store_prices
 from moe_lightning.launch.provenance import describe_machine
-from moe_lightning.launch.runner import unfinished
 from moe_lightning.model.architecture import Architecture, MoEConfig
-from moe_lightning.study import plots, render, results, sections
-from moe_lightning.study.arms import Arm, Study
-from moe_lightning.study.caveats import clock_caveats, origin_caveats
-from moe_lightning.study.definition import ArmDefinition, Protocol
-from moe_lightning.study.schedule import Schedule, WholeRunSchedule
-from moe_lightning.study.table import as_text, from_text
+from moe_lightning.report.markdown import markdown_page
+from moe_lightning.report.spreadsheet import as_text, from_text
+from moe_lightning.report.terminal import print_sections
+from moe_lightning.shipped import SHIPPED_STUDIES
+from moe_lightning.study.api import write_results
+from moe_lightning.study.caveats import caveats_of_results
+from moe_lightning.study.design.arms import Arm, ArmSize, Study
+from moe_lightning.study.design.definition import ArmDefinition
+from moe_lightning.study.design.protocol import StudyProtocol
+from moe_lightning.study.judging.gathering import gather
+from moe_lightning.study.reporting import plots
+from moe_lightning.study.reporting.sections import detail_sections, reproduction_section
+from moe_lightning.study.reporting.verdict import verdict_section
+from moe_lightning.study.results import read_results
+from moe_lightning.study.running.runs import StudyRuns
 
 NAME = "<img src=x onerror=alert(1)> [red]*a*|_b_ $\\frac$ :smile:"
 SAMPLE = "\n</pre><script>document.title='taken'</script>&amp;"
@@ -29,58 +40,63 @@ STORED = Path(__file__).with_name("version_1")
 
 
 def make_arm(name, moe, flops, active):
-    values = {
-        "model": {"arch": Architecture(n_layers=1, moe=moe).to_dict(), "optim": {"name": "adamw", "lr": 0.1}},
-        "trainer": {"max_steps": 100},
-    }
-    size = {"total_parameters": 5000, "active_parameters": active, "flops_per_token": flops}
-    return Arm(ArmDefinition(name), values, size, tokens_per_step=10)
+    config = RunConfig().with_arch(Architecture(n_layers=1, moe=moe)).with_steps(100)
+    return Arm(ArmDefinition(name), config, ArmSize(5000, active, flops), tokens_per_step=10)
 
 
-def finished(root, name=NAME, kind=Schedule, rounds=None, moe_loss=1.5, slowness=lambda run: 1):
+def finished(root, name=NAME, rounds=None, moe_loss=1.5, slowness=lambda run: 1, bypassed=None):
     """The MoE takes 4 times the baseline's 10 s, and its loss is halfway between the baseline's two."""
     arms = [make_arm(name, MoEConfig(2, 1), 400, 1100), make_arm("dense", None, 100, 1000)]
-    schedule, machine = (
-        kind(Study(name, arms, arms[1], Protocol([0, 1, 2]), "f00d", 2000), root),
-        describe_machine(1),
-    )
-    if kind is Schedule:
-        dense, moe = rounds or ([0.1] * 24, [0.4] * 24)
-        store_prices(schedule.clock_file, {"dense": dense, name: moe}, machine | {"in_turns": True})
-    while runs := unfinished(schedule.runs):
-        for run in runs:
-            is_moe = run.family == name
+    runs = StudyRuns(Study(name, arms, arms[1], StudyProtocol([0, 1, 2]), "f00d", 2000), root)
+    machine = describe_machine(1)
+    dense, moe = rounds or ([0.1] * 24, [0.4] * 24)
+    store_prices(runs.prices_file, {"dense": dense, name: moe}, machine | {"in_turns": True})
+    while waiting := unfinished(runs.known):
+        for run in waiting:
+            is_moe = run.arm == name
             loss = moe_loss + 0.01 * (run.seed - 1) if is_moe else 2 - math.log(run.steps / 100, 4)
-            seconds, tokens = run.steps * (0.4 if is_moe else 0.1) * slowness(run), 10 * run.steps
-            history = [
-                (run.steps / 2, tokens / 2, seconds / 2, 1.2 if is_moe else 3.0),
-                (run.steps, tokens, seconds, loss),
-            ]
+            seconds = run.steps * (0.4 if is_moe else 0.1) * slowness(run)
+            end = {"step": run.steps, "tokens": 10 * run.steps, "train_seconds": seconds}
+            halfway = {key: value // 2 for key, value in end.items()}
             summary = {
-                "history": [
-                    dict(zip(("step", "tokens", "train_seconds", "val_loss"), p, strict=True))
-                    for p in history
-                ],
-                **{"steps": run.steps, "tokens": tokens, "train_seconds": seconds, "val_loss": loss},
-                **{"device": "cpu", "sample": SAMPLE, "expert_usage": [[0.3, 0.7]] if is_moe else None},
-                "data_sha256": "f00d",
+                **end,
+                "steps": run.steps,
+                "val_loss": loss,
+                "history": [halfway | {"val_loss": 1.2 if is_moe else 3.0}, end | {"val_loss": loss}],
+                "device": "cpu",
+                "sample": SAMPLE,
+                "expert_usage": [[0.3, 0.7]] if is_moe else None,
+                "bypassed_fast_paths": bypassed if bypassed and is_moe else {},
             }
             run.path.mkdir(parents=True)
             (run.path / "summary.json").write_text(json.dumps(summary))
             (run.path / "machines.json").write_text(json.dumps([machine]))
-    return results.gather(schedule, "compare ```", {}), schedule
+    return runs, gather(runs, "compare ```")
+
+
+def results_of(*arguments, **options):
+    return finished(*arguments, **options)[1]
+
+
+def with_arm(results, name, **changes):
+    return replace(results, arms={**results.arms, name: replace(results.arms[name], **changes)})
+
+
+def new_caveats(results):
+    """Those that apply to it, but that it did not have when it was gathered."""
+    return [caveat for caveat in caveats_of_results(results) if caveat.text not in results.caveats]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("report")
-    render.write_results(*finished(root))
+    write_results(*finished(root))
     return root
 
 
 @pytest.fixture(scope="module")
 def found(folder):
-    return json.loads((folder / "results.json").read_text())
+    return read_results(folder / "results.json")
 
 
 class Page(HTMLParser):
@@ -99,7 +115,7 @@ class Page(HTMLParser):
 
 def test_an_arm_can_win_on_tokens_and_lose_on_the_clock(found):
     # 4.303 * 0.01 / sqrt(3) = 0.0248
-    assert sections.verdict(found).points[:2] == [
+    assert verdict_section(found).points[:2] == [
         f"{NAME} wins against dense at equal tokens: -0.5000 (95% interval -0.5248 to -0.4752).",
         f"{NAME} loses to dense at equal time: +0.5000 (95% interval +0.4752 to +0.5248). Its step costs "
         "4.000 times dense's (4.000 to 4.000); that range moves the difference by at most 0.0000, so the "
@@ -108,13 +124,13 @@ def test_an_arm_can_win_on_tokens_and_lose_on_the_clock(found):
 
 
 def test_the_baselines_cost_is_read_between_its_complete_runs(found):
-    assert found["arms"][NAME]["baseline_needs"] == pytest.approx({"tokens": 2, "flops": 0.5, "seconds": 0.5})
+    assert vars(found.arms[NAME].baseline_needs) == pytest.approx({"tokens": 2, "flops": 0.5, "seconds": 0.5})
 
 
 def test_only_the_caveats_that_apply_are_given(found):
     expected = ["up to 2.0 passes", "active parameters differ by +10.0%", "tunes no", "from 1.2000 to 1.5000"]
-    assert sections.verdict(found).points[2:] == [f"Caveat: {each}" for each in found["caveats"][1::2]]
-    assert all(part in caveat for part, caveat in zip(expected, found["caveats"], strict=True))
+    assert verdict_section(found).points[2:] == [f"Caveat: {each}" for each in found.caveats[1::2]]
+    assert all(part in caveat for part, caveat in zip(expected, found.caveats, strict=True))
 
 
 def test_markup_stays_text_in_the_page_which_needs_no_other_file(folder):
@@ -133,13 +149,24 @@ def test_markup_stays_text_in_markdown(folder):
 
 def test_markup_stays_text_in_the_terminal(found):
     output = io.StringIO()
-    render.print_sections(sections.details(found), output)
+    print_sections(detail_sections(found), output)
     assert sum(line.startswith(f" {NAME} ") for line in output.getvalue().splitlines()) == 6
 
 
 def test_results_of_format_version_1_still_render():
-    stored = json.loads((STORED / "results.json").read_text())
-    assert "| moe | 1.1387 | 1.6428 | +0.0135 | -0.1123 to +0.1393 | cannot tell |" in render.markdown(stored)
+    page = markdown_page("", detail_sections(read_results(STORED / "results.json")))
+    assert "| moe | 1.1387 | 1.6428 | +0.0135 | -0.1123 to +0.1393 | cannot tell |" in page
+
+
+@pytest.mark.parametrize(
+    "file", sorted(SHIPPED_STUDIES.glob("*/results.json")), ids=lambda file: file.parent.name
+)
+def test_the_results_of_a_shipped_study_give_the_differences_that_its_report_states(file):
+    results = read_results(file)
+    verdict = " ".join(verdict_section(results).points)
+    for arm in results.challengers.values():
+        assert f"{arm.difference.mean:+.4f}" in verdict
+        assert f"{arm.difference.mean:+.4f}" in file.with_name("results.md").read_text()
 
 
 @pytest.mark.browser
@@ -156,34 +183,32 @@ def test_a_browser_shows_names_and_samples_as_text(folder):
 
 
 def pause(run):
-    return 10 if "seed-1" in str(run.path) and run.family == "moe" else 1
+    return 10 if "seed-1" in str(run.path) and run.arm == "moe" else 1
 
 
 def test_a_pause_in_a_run_changes_neither_steps_nor_verdict(tmp_path):
-    calm, paused = finished(tmp_path / "a", "moe")[0], finished(tmp_path / "b", "moe", slowness=pause)[0]
-    assert paused["arms"]["moe"]["at_equal_time"]["steps"] == 400
-    assert sections.verdict(paused) == sections.verdict(calm)
+    calm = results_of(tmp_path / "a", "moe")
+    paused = results_of(tmp_path / "b", "moe", slowness=pause)
+    assert paused.arms["moe"].at_equal_time.steps == 400
+    assert verdict_section(paused) == verdict_section(calm)
 
 
-def test_on_the_clock_of_whole_runs_the_verdict_names_unequal_times_and_asks_for_no_seeds(tmp_path):
-    def drift(run):  # in the means, these cancel
-        return {0: 0.75, 1: 1.25, 2: 1}[run.seed] if "equal_time" in run.path.parts else 1
-
-    found, _ = finished(tmp_path, "moe", WholeRunSchedule, moe_loss=1.0, slowness=drift)
-    assert found["arms"]["moe"]["at_equal_time"]["runs"][0] == str(tmp_path / "equal_time/moe/seed-0")
-    on_time = sections.verdict(found).points[1]
-    assert on_time.startswith("Cannot tell") and "seeds" not in on_time
-    assert "dense took 30 s against moe's 40 s. The machine's speed drifted" in on_time
+def test_a_bypassed_fast_path_is_a_caveat_next_to_a_verdict_on_time_and_nowhere_else(tmp_path):
+    results = results_of(tmp_path, "moe", bypassed={"Experts.forward": "edited"})
+    expected = "Caveat: moe ran without the fast path of Experts.forward (edited)."
+    assert any(point.startswith(expected) for point in verdict_section(results).points)
+    untimed = replace(results, equal_time=False)
+    assert not any("fast path" in caveat.text for caveat in caveats_of_results(untimed))
 
 
 def test_a_verdict_that_the_prices_interval_would_undo_is_withdrawn(tmp_path):
     # At 2 to 8 times its steps the baseline's loss would be 1.5 to 0.5, so +0.2 might be -0.3.
     rounds = [0.1] * 24, [0.2] * 3 + [0.4] * 6 + [0.8] * 15
-    found, _ = finished(tmp_path, "moe", rounds=rounds, moe_loss=1.2)
-    difference = found["arms"]["moe"]["at_equal_time"]["difference"]
-    assert difference["interval"] == pytest.approx([0.1752, 0.2248], abs=1e-4)
-    assert difference["interval_with_price"] == pytest.approx([-0.3248, 0.7248], abs=1e-4)
-    on_time = sections.verdict(found).points[1]
+    found = results_of(tmp_path, "moe", rounds=rounds, moe_loss=1.2)
+    difference = found.arms["moe"].at_equal_time.difference
+    assert difference.interval == pytest.approx([0.1752, 0.2248], abs=1e-4)
+    assert difference.interval_with_price == pytest.approx([-0.3248, 0.7248], abs=1e-4)
+    on_time = verdict_section(found).points[1]
     assert on_time.startswith("Cannot tell") and "seeds" not in on_time
     assert (
         "too uncertain: 2.000 to 8.000 times dense's, which moves the difference by up to 0.5000" in on_time
@@ -191,18 +216,20 @@ def test_a_verdict_that_the_prices_interval_would_undo_is_withdrawn(tmp_path):
 
 
 def test_a_wide_interval_in_one_panel_leaves_the_others_axis_alone(found):
-    noisy = json.loads(json.dumps(found))
-    noisy["arms"][NAME]["at_equal_time"]["difference"]["interval"] = [-50, 50]
-    tokens, time = plots.overview(noisy, plots.Legend(noisy)).subfigs[1].axes
+    matched = found.arms[NAME].at_equal_time
+    wide = replace(matched, difference=replace(matched.difference, interval=(-50, 50)))
+    tokens, time = (
+        plots.overview(with_arm(found, NAME, at_equal_time=wide), plots.style_for(found)).subfigs[1].axes
+    )
     assert tokens.get_xlim()[0] > -1 and time.get_xlim()[0] < -50
 
 
 @pytest.mark.parametrize("name", ["专家", "\U00013460"])  # the second is in no font
 def test_no_name_is_drawn_as_boxes(name, tmp_path):
-    found, schedule = finished(tmp_path, name)
+    runs, found = finished(tmp_path, name)
     with warnings.catch_warnings(action="error"):  # matplotlib warns of each glyph that it lacks
-        render.write_results(found, schedule)
-    label = plots.Legend(found).labels[name]
+        write_results(runs, found)
+    label = plots.style_for(found).labels[name]
     assert (f"arm 1 is {name}" in (tmp_path / "report.html").read_text()) == (label != name)
     assert label == "arm 1" or name == "专家"
 
@@ -222,18 +249,24 @@ def test_what_a_spreadsheet_would_change_is_marked_as_text(name):
 
 def test_names_stay_text_in_the_table(tmp_path):
     assert [as_text(name) for name in ("2_of_8", "moe", "专家", "may")] == ["2_of_8", "moe", "专家", "may"]
-    render.write_results(*finished(tmp_path, '=A1,"é"'))
+    write_results(*finished(tmp_path, '=A1,"é"'))
     with (tmp_path / "runs.csv").open(encoding="utf-8-sig", newline="") as file:
         assert {row["family"] for row in csv.DictReader(file)} == {'\'=A1,"é"', "dense"}
 
 
 def test_another_version_of_ours_is_a_caveat(found):
-    assert not list(origin_caveats(found))
-    older = {**found["machines"][0], "moe_lightning": "0.0.9"}
-    assert "trained by moe-lightning 0.0.9, and this is" in next(
-        origin_caveats(found | {"machines": [older]})
-    )
-    assert "several versions" in next(origin_caveats(found | {"machines": [older, *found["machines"]]}))
+    older = replace(found.machines[0], moe_lightning="0.0.9")
+    (caveat,) = new_caveats(replace(found, machines=[older]))
+    assert "trained by moe-lightning 0.0.9, and this is" in caveat.text
+    (caveat,) = new_caveats(replace(found, machines=[older, *found.machines]))
+    assert caveat.decisive and "several versions" in caveat.text
+
+
+def test_a_study_that_began_without_a_record_of_its_inputs_says_so_in_its_verdict(found):
+    recorded = replace(found, inputs=["the source of lab"])
+    assert not new_caveats(recorded)
+    (caveat,) = new_caveats(replace(recorded, inputs_recorded=False))
+    assert caveat.decisive and "without a record of the source of lab" in caveat.text
 
 
 @pytest.mark.parametrize(
@@ -241,7 +274,6 @@ def test_another_version_of_ours_is_a_caveat(found):
     [("avx2", "avx2", []), ("avx2", "torch", ["differ in"]), ("torch", "torch", ["not in use"])],
 )
 def test_kernels_are_named_and_get_a_caveat_if_mixed_or_absent(found, ours, theirs, said):
-    study = json.loads(json.dumps(found))
-    study["arms"][NAME]["kernels"], study["arms"]["dense"]["kernels"] = [ours], [theirs]
-    assert all(part in caveat for part, caveat in zip(said, clock_caveats(study), strict=True))
-    assert f"{theirs} kernels" in sections.reproduction(study).points[0]
+    results = with_arm(with_arm(found, NAME, kernels=[ours]), "dense", kernels=[theirs])
+    assert all(part in caveat.text for part, caveat in zip(said, new_caveats(results), strict=True))
+    assert f"{theirs} kernels" in reproduction_section(results).points[0]

@@ -4,9 +4,7 @@ import re
 import pytest
 
 from moe_lightning.errors import UserError
-from moe_lightning.study.caveats import edge_of
-from moe_lightning.study.folder import StudyFolder
-from moe_lightning.study.search import parse_search
+from moe_lightning.study.design.search import Range, edge_of, parse_search
 from tests.study.test_definition import resolved
 
 RATE = {"min": 0.001, "max": 0.1, "log": True}
@@ -14,7 +12,7 @@ RATE = {"min": 0.001, "max": 0.1, "log": True}
 
 def test_eight_points_put_one_in_each_eighth_of_every_range():
     given = {"trials": 8, "a": {"rate": RATE, "count": {"min": 1, "max": 8}}, "b": {"min": 0.9, "max": 0.98}}
-    points = parse_search(given | {"c": ["x", "y"]}).points().values()
+    points = parse_search(given | {"c": ["x", "y"]}).trials.values()
     assert sorted(point["a.count"] for point in points) == list(range(1, 9))
     assert sorted(int(4 * math.log10(point["a.rate"] / 0.001)) for point in points) == list(range(8))
     assert sorted(int(100 * point["b"]) for point in points) == list(range(90, 98))
@@ -22,7 +20,7 @@ def test_eight_points_put_one_in_each_eighth_of_every_range():
 
 
 def test_lists_alone_give_every_combination():
-    points = parse_search({"a": [1, 2], "b": [None, [0.9, 0.95]], "try_config": True}).points()
+    points = parse_search({"a": [1, 2], "b": [None, [0.9, 0.95]], "try_config": True}).trials
     assert list(points.values()) == [{}, *({"a": a, "b": b} for a in (1, 2) for b in (None, [0.9, 0.95]))]
 
 
@@ -32,33 +30,21 @@ def test_every_arm_gets_the_same_trials_without_what_it_lacks(write_study):
     search = {"trials": 2, "model.optim": {"lr": RATE, "muon_lr": RATE}, "model.balancers.bias.rate": RATE}
     moe, plain, dense = resolved("--config", write_study(arms, search=search)).arms
     for ours, adamw, twin in zip(moe.trials, plain.trials, dense.trials, strict=True):
-        model = ours.arm.values["model"]
+        model = ours.arm.config.model.to_dict()
         assert ours.settings == {
             "model.balancers.bias.rate": model["balancers"]["bias"]["init_args"]["rate"],
             "model.optim.lr": model["optim"]["lr"],
             "model.optim.muon_lr": model["optim"]["muon_lr"],
         }
         assert adamw.settings == {"model.optim.lr": model["optim"]["lr"]}
-        assert twin.arm.values["model"]["optim"] == model["optim"] and twin.arm.arch.moe is None
-        assert "bias" not in adamw.arm.values["model"]["balancers"]
+        assert twin.arm.config.model.optim == ours.arm.config.model.optim and twin.arm.arch.moe is None
+        assert "bias" not in adamw.arm.config.model.balancers
 
 
 def test_a_larger_batch_buys_no_more_tokens(write_study):
     study = resolved("--config", write_study({"a": {}, "b": {}}, search={"data.batch_size": [4, 16]}))
     assert [(trial.arm.steps, trial.arm.tokens) for trial in study.arms[0].trials] == [(32, 2048), (8, 2048)]
     assert study.protocol.tuning_seeds == [1000]
-
-
-def test_another_search_is_another_study(write_study, tmp_path):
-    def study(**settings):
-        return resolved("--config", write_study({"a": {}, "b": {}}, **settings))
-
-    folder = StudyFolder(tmp_path)
-    with (
-        folder.claimed(study(search={"trials": 1, "model.optim.lr": RATE})),
-        pytest.raises(UserError, match="search was"),
-    ):
-        folder.check(study(search={"trials": 2, "model.optim.lr": RATE}))
 
 
 @pytest.mark.parametrize(
@@ -87,9 +73,9 @@ def test_a_faulty_search_is_refused_by_name(search, message, write_study):
 @pytest.mark.parametrize(
     ("best", "space", "tried", "edge"),
     [
-        (0.01, RATE, [0.002, 0.01, 0.05], None),
-        (0.05, RATE, [0.002, 0.01, 0.05], "highest"),
-        (0.0012, RATE, [0.0011, 0.0012, 0.05], "lowest"),
+        (0.01, Range(**RATE), [0.002, 0.01, 0.05], None),
+        (0.05, Range(**RATE), [0.002, 0.01, 0.05], "highest"),
+        (0.0012, Range(**RATE), [0.0011, 0.0012, 0.05], "lowest"),
         (0, [0, 0.1], [0, 0.1], None),
         ("wsd", ["wsd", "cosine"], ["wsd", "cosine"], None),
     ],

@@ -1,0 +1,1 @@
+"""Scaling laws, their errors, and the best model that they give for a budget."""

@@ -1,0 +1,1 @@
+"""Shows a forecast as text, plots and files."""

@@ -1,0 +1,32 @@
+"""What the interval of a difference in loss says, in the same words for studies and forecasts."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from moe_lightning.report.numbers import format_interval
+
+Verdict = Literal["wins", "loses", "cannot tell"]
+
+
+def verdict_of(interval: Sequence[float]) -> Verdict:
+    """The interval is of our loss minus theirs, so below zero is better."""
+    low, high = interval
+    if high < 0:
+        return "wins"
+    if low > 0:
+        return "loses"
+    return "cannot tell"
+
+
+def state_verdict(verdict: str, name: str, other: str) -> str:
+    """The first words of the verdict's sentence."""
+    if verdict == "wins":
+        return f"{name} wins against {other}"
+    if verdict == "loses":
+        return f"{name} loses to {other}"
+    return f"Cannot tell {name} from {other}"
+
+
+def state_difference(mean: float, interval: Sequence[float], paired: bool = True) -> str:
+    pairing = "" if paired else ", unpaired"
+    return f"{mean:+.4f} (95% interval {format_interval(interval, '+.4f')}{pairing})"

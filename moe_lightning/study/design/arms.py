@@ -1,0 +1,145 @@
+"""A study with every setting resolved: what each arm trains, and how large it is."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from moe_lightning.config.run_config import RunConfig
+from moe_lightning.launch.planned import PlannedRun, Role
+from moe_lightning.model.accounting import measure
+from moe_lightning.model.architecture import TWIN_TOLERANCE, Architecture
+from moe_lightning.runs.record import RunRecord
+from moe_lightning.study.design.definition import ArmDefinition
+from moe_lightning.study.design.protocol import StudyProtocol
+from moe_lightning.study.design.search import Search
+
+WIDTH_MULTIPLE = 8
+
+
+def total_twin(arch: Architecture) -> Architecture:
+    """The dense twin, with its feed-forward widened until it has as many parameters as the whole MoE."""
+    twin = arch.dense_twin()
+    parameters = measure(twin).total_parameters
+    parameters_per_unit = measure(replace(twin, d_ff=twin.d_ff + 1)).total_parameters - parameters
+    exact = twin.d_ff + (measure(arch).total_parameters - parameters) / parameters_per_unit
+    aligned = WIDTH_MULTIPLE * round(exact / WIDTH_MULTIPLE)  # an odd width would slow this arm for no reason
+    is_close = abs(aligned - exact) <= TWIN_TOLERANCE * exact
+    return replace(twin, d_ff=aligned if is_close else round(exact))
+
+
+@dataclass(frozen=True)
+class ArmSize:
+    """The fields have the names of summary.json's keys."""
+
+    total_parameters: int
+    active_parameters: int
+    flops_per_token: int
+
+    @classmethod
+    def of(cls, arch: Architecture, experts_per_token: float | None = None) -> "ArmSize":
+        size = measure(arch, experts_per_token)
+        return cls(size.total_parameters, size.active_parameters, size.flops_per_token)
+
+
+@dataclass(frozen=True)
+class Arm:
+    definition: ArmDefinition
+    config: RunConfig
+    size: ArmSize
+    tokens_per_step: int
+    matched_total: int | None = None  # for a total twin, the total parameters of its MoE
+    inputs: dict[str, dict[str, str]] = field(default_factory=dict)  # files and digests, by what they are
+    trials: tuple["Trial", ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def folder_name(self) -> str:
+        return self.definition.folder_name
+
+    @property
+    def arch(self) -> Architecture:
+        return self.config.arch
+
+    @property
+    def steps(self) -> int:
+        return self.config.trainer.max_steps
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.tokens_per_step
+
+    @property
+    def batch_size(self) -> int:
+        return self.config.to_dict()["data"]["batch_size"]  # the DataModule may be a subclass of the user's
+
+    @property
+    def uses_our_optimizer(self) -> bool:
+        """Whether the rates of `model.optim` act."""
+        module_class = self.config.module_class
+        takes_optim = module_class is None or "optim" in module_class.arguments
+        return takes_optim and self.config.optimizer is None
+
+    @property
+    def rate_key(self) -> str:
+        """The setting of `model.optim` that `learning_rates` tunes."""
+        return "muon_lr" if self.config.model.optim.name == "muon" else "lr"
+
+    @property
+    def rate(self) -> float:
+        return getattr(self.config.model.optim, self.rate_key)
+
+    def with_rate(self, rate: float) -> "Arm":
+        return replace(self, config=self.config.with_optim(**{self.rate_key: rate}))
+
+    def with_steps(self, steps: int) -> "Arm":
+        return replace(self, config=self.config.with_steps(steps))
+
+    def run(self, seed: int, path: Path, role: Role = "reported") -> PlannedRun:
+        files = {file: digest for group in self.inputs.values() for file, digest in group.items()}
+        return PlannedRun(self.name, self.config.with_seed(seed), path, role, files)
+
+    def describe(self) -> str:
+        moe = self.arch.moe
+        if moe is None:
+            return f"dense, hidden {self.arch.d_ff}"
+        shared = f" + {moe.shared_experts} shared" if moe.shared_experts else ""
+        return f"{moe.describe_choice()} of {moe.num_experts}{shared}, hidden {self.arch.d_expert}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    settings: dict[str, Any]  # those that the arm has a use for, by their dotted names
+    arm: Arm  # the arm with these settings
+    folder_name: str  # an earlier trial's name, if the two differ only in settings that the arm lacks
+
+
+@dataclass(frozen=True)
+class Study:
+    title: str
+    arms: list[Arm]
+    baseline: Arm
+    protocol: StudyProtocol
+    data_sha256: str | None  # None for a stream
+    corpus_tokens: int | None  # None for a stream
+    leak: str | None = None  # how validation text gets into training
+    search: Search | None = None
+    # By arm: the record that its runs will have, and the settings as the user gave them.
+    records: dict[str, RunRecord] = field(default_factory=dict)
+    given: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def seeds(self) -> list[int]:
+        assert self.protocol.seeds is not None
+        return self.protocol.seeds
+
+    def passes(self, tokens: int) -> float | None:
+        """How often a run of that length goes over the data. None for a stream."""
+        return tokens / self.corpus_tokens if self.corpus_tokens else None
+
+    def is_timed(self, arm: Arm) -> bool:
+        """Whether `arm` is also compared with the baseline at equal wall time."""
+        return self.protocol.equal_time and arm.definition.equal_time and arm.name != self.baseline.name

@@ -1,0 +1,107 @@
+"""What the user asks of `compare` or `forecast`: a study's definition, its settings, and where it trains."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from moe_lightning.config.arguments import Arguments
+from moe_lightning.config.parser import Parser
+from moe_lightning.errors import require
+from moe_lightning.launch.slurm import SlurmConfig
+from moe_lightning.launch.turns import Timing
+from moe_lightning.runs.command_line import read_arguments
+from moe_lightning.study.design.definition import AUTOMATIC, StudyDefinition, is_study, parse_definition
+from moe_lightning.study.design.protocol import PROTOCOL_KEYS, StudyProtocol
+from moe_lightning.training.fitting.setup import AddFlags, RunSetup
+
+
+@dataclass(frozen=True)
+class LaunchSettings:
+    """Where the runs train.
+
+    Args:
+        launcher: With local, the runs train on this machine. With slurm, each run is a job on a cluster.
+        timed_at_once: How many models are in memory together while their steps are timed in turns. With 1,
+            they are timed one after another.
+    """
+
+    launcher: Literal["local", "slurm"] = "local"
+    timed_at_once: int = Timing.at_once
+
+
+@dataclass(frozen=True)
+class StudyRequest:
+    definition: StudyDefinition
+    name: str  # what a new folder is called after
+    setup: RunSetup  # the settings that all arms share, and the verb's own flags
+    protocol: StudyProtocol
+    timing: Timing
+    slurm: SlurmConfig | None  # None if the runs train on this machine
+
+    @property
+    def run_dir(self) -> str | None:
+        """Only a flag counts, since a run's config.yaml stands for that run's own folder."""
+        return self.setup.arguments.flagged("run_dir")
+
+    @property
+    def command(self) -> str:
+        return self.setup.arguments.command or ""
+
+
+def read_request(
+    arguments: Arguments,
+    verb: str = "compare",
+    description: str | None = None,
+    add_flags: AddFlags | None = None,
+) -> StudyRequest:
+    """One of the config files may be a study file. `add_flags` declares the flags that only `verb` has."""
+
+    def add_all_flags(parser: Parser) -> None:
+        if add_flags is not None:
+            add_flags(parser)
+        parser.add_class_arguments(StudyProtocol, instantiate=False)
+        parser.add_class_arguments(LaunchSettings, instantiate=False)
+        parser.add_class_arguments(SlurmConfig, "slurm", instantiate=False)
+
+    definition, name, arguments = take_definition(arguments)
+    setup = RunSetup(arguments, verb, description, add_all_flags)
+    flags = setup.flags
+    protocol = StudyProtocol(**{key: flags[key] for key in PROTOCOL_KEYS})
+    require(flags.timed_at_once >= 1, "timed_at_once must be at least 1")
+    return StudyRequest(
+        definition, name, setup, protocol, Timing(at_once=flags.timed_at_once), slurm_of(setup)
+    )
+
+
+def take_definition(arguments: Arguments) -> tuple[StudyDefinition, str, Arguments]:
+    """The study, its name, and the arguments with its file replaced by the settings that it stands for."""
+    positions = [index for index, (_, contents) in enumerate(arguments.files) if is_study(contents)]
+    if not positions:
+        return AUTOMATIC, arguments.name, arguments
+    require(len(positions) == 1, "--config names two studies. Run one at a time")
+    (position,) = positions
+    path, contents = arguments.files[position]
+    definition = parse_definition(contents, path)
+    base = [] if definition.base is None else read_arguments(["--config", definition.base]).files
+    files = [
+        *arguments.files[:position],
+        *base,
+        (path, definition.settings),
+        *arguments.files[position + 1 :],
+    ]
+    return definition, path.stem, replace(arguments, files=files)
+
+
+def slurm_of(setup: RunSetup) -> SlurmConfig | None:
+    """A study file may hold settings for both launchers, but a flag for the other one would do nothing."""
+    if setup.flags.launcher == "local":
+        require(not has_flag(setup.arguments, "slurm"), "the --slurm.* flags need --launcher=slurm")
+        return None
+    require(not has_flag(setup.arguments, "parallel"), "--parallel is for one machine. Use --slurm.at_once")
+    settings: dict[str, Any] = dict(setup.flags.slurm.items(nested=False))
+    return SlurmConfig(**settings)
+
+
+def has_flag(arguments: Arguments, key: str) -> bool:
+    """Whether the command line, or a Python caller's settings, name `key` or a setting below it."""
+    named = {word.partition("=")[0].partition(".")[0] for word in arguments.rest}
+    return f"--{key}" in named or arguments.flagged(key) is not None

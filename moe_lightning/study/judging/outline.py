@@ -1,0 +1,76 @@
+"""The part of a study's results that is known before any run, and with an estimate of time, its plan."""
+
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from moe_lightning.study.design.arms import Arm, Study
+from moe_lightning.study.results import ArmOutline, ArmPlan, Match, StudyOutline, StudyPlan
+from moe_lightning.study.running.estimates import Pace, seconds_left
+from moe_lightning.study.running.runs import StudyRuns
+
+
+def relative_paths(value: Any) -> Any:
+    """`value` with paths below the working folder made relative, so that results can be shared."""
+    if isinstance(value, dict):
+        return {relative_paths(key): relative_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [relative_paths(item) for item in value]
+    return value.removeprefix(f"{Path.cwd()}{os.sep}") if isinstance(value, str) else value
+
+
+def match_of(arm: Arm, study: Study) -> Match:
+    """A total twin is compared with its MoE, and every other arm with the baseline."""
+    if arm.matched_total is not None:
+        return Match("total", arm.size.total_parameters / arm.matched_total - 1)
+    return Match("active", arm.size.active_parameters / study.baseline.size.active_parameters - 1)
+
+
+def outline_arm(arm: Arm, study: Study) -> ArmOutline:
+    moe = arm.arch.moe
+    return ArmOutline(
+        model=arm.describe(),
+        **asdict(arm.size),
+        vocab_size=arm.arch.vocab_size,
+        top_k=moe.top_k if moe else None,
+        planned_experts_per_token=moe.expected_experts if moe else None,
+        match=match_of(arm, study),
+        steps=arm.steps,
+        tokens=arm.tokens,
+        passes=study.passes(arm.tokens),
+        overrides=relative_paths(arm.definition.overrides),
+        twin=arm.definition.twin,
+        equal_time=study.is_timed(arm),
+        seeds=[seed + arm.definition.seed_offset for seed in study.seeds],
+    )
+
+
+def outline_study(study: Study, trains_its_runs: bool = True) -> StudyOutline:
+    return StudyOutline(
+        title=study.title,
+        baseline=study.baseline.name,
+        **asdict(study.protocol),
+        search=study.search,
+        clock="priced" if trains_its_runs else "none",
+        data_sha256=study.data_sha256,
+        corpus_tokens=study.corpus_tokens,
+        leak=study.leak,
+        arms={arm.name: outline_arm(arm, study) for arm in study.arms},
+    )
+
+
+def plan_study(runs: StudyRuns, paces: dict[str, Pace], slots: int | None) -> StudyPlan:
+    """`slots` is how many runs train at once. Without it, as on a cluster, no time is estimated."""
+    outline = outline_study(runs.study)
+    arms = {}
+    for name, arm in outline.arms.items():
+        seconds = arm.steps * paces[name].step_seconds if slots else None
+        arms[name] = ArmPlan(**vars(arm), estimated_train_seconds=seconds)
+    left = seconds_left(runs, paces)
+    return StudyPlan(
+        **vars(replace(outline, arms=arms)),
+        run_dir=str(runs.root),
+        runs_left=len(left),
+        estimated_seconds=sum(left) / slots if slots else None,
+    )

@@ -1,0 +1,1 @@
+"""Shows a study's plan and results as text, plots and files."""

@@ -1,0 +1,267 @@
+"""A study's plan and results as sections of a report."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from moe_lightning.report.caveats import caveat_sections
+from moe_lightning.report.numbers import format_count, format_duration, format_interval, format_optional
+from moe_lightning.report.sections import EMPTY_CELL, Picture, Row, Section, Table, make_table
+from moe_lightning.report.wording import counted, join_names
+from moe_lightning.study.caveats import before_training
+from moe_lightning.study.design.search import Search
+from moe_lightning.study.results import (
+    ArmOutline,
+    ArmResults,
+    Difference,
+    StudyPlan,
+    StudyResults,
+    TrialResult,
+    have_same_tokens,
+)
+
+MEBIBYTE = 2**20
+
+
+def plan_sections(plan: StudyPlan) -> list[Section]:
+    rows = []
+    for name, arm in plan.arms.items():
+        seconds = format_optional(arm.estimated_train_seconds, "{:,.0f}")
+        rows.append({"arm": name, **size_cells(arm), "seconds": seconds})
+    section = Section("Plan", table=make_table(rows, ["model"]), points=list(plan_points(plan)))
+    return [section, *caveat_sections([caveat.text for caveat in before_training.caveats_of(plan)])]
+
+
+def plan_points(plan: StudyPlan) -> Iterator[str]:
+    for name, arm in plan.arms.items():
+        if name != plan.baseline:
+            other = "its MoE" if arm.match.parameters == "total" else plan.baseline
+            yield f"{name} is {arm.match.off_by:+.1%} in {arm.match.parameters} parameters from {other}"
+    for name, arm in plan.arms.items():
+        if arm.varies_experts:
+            yield f"{name}'s size is at its target number of experts. The report gives the measured size"
+    yield f"Seeds {plan.seeds}; the baseline is {plan.baseline}"
+    if plan.learning_rates:
+        yield f"Rates {plan.learning_rates}, chosen on seeds {plan.tuning_seeds}"
+    if plan.search:
+        settings = join_names(plan.search.settings)
+        yield f"Each arm gets {len(plan.search.trials)} trials of {settings}, on seeds {plan.tuning_seeds}"
+
+    baseline = plan.arms[plan.baseline]
+    passes = f"{baseline.passes:,.2f} passes over the data" if baseline.passes else "streamed"
+    yield f"{baseline.tokens:,} tokens in {baseline.steps:,} steps; {passes}"
+    timed = [name for name, arm in plan.arms.items() if arm.equal_time]
+    if timed:
+        yield f"For each seed, {plan.baseline} trains again for the time of {join_names(timed)}"
+    seconds = plan.estimated_seconds
+    how_long = "as jobs" if seconds is None else f"about {format_duration(seconds)}"
+    yield f"{plan.runs_left} runs to go, {how_long}, in {plan.run_dir}"
+
+
+def size_cells(arm: ArmOutline, experts_per_token: float | None = None) -> Row:
+    return {
+        "model": arm.model,
+        "experts/token": format_optional(experts_per_token, "{:.2f}"),
+        "total": f"{arm.total_parameters:,}",
+        "active": f"{arm.active_parameters:,}",
+        "FLOPs/token": format_count(arm.flops_per_token),
+    }
+
+
+def detail_sections(results: StudyResults, search_plots: Sequence[Picture] = ()) -> list[Section]:
+    """The figures behind the verdict."""
+    sections = [at_equal_tokens(results)]
+    if any(arm.at_equal_time for arm in results.arms.values()):
+        sections.append(at_equal_time(results))
+    if any(arm.price for arm in results.arms.values()):
+        sections.append(step_prices(results))
+    if results.trains_its_runs:
+        sections.append(baseline_needs(results))
+    sections += [parameters(results), training(results)]
+    if results.learning_rates:
+        sections.append(learning_rates(results))
+    if results.search:
+        sections.append(search_trials(results, results.search, search_plots))
+    return sections + caveat_sections(results.caveats)
+
+
+def difference_cells(difference: Difference) -> Row:
+    cells: dict[str, str | None] = {"difference": None, "95% interval": None, "verdict": difference.verdict}
+    if difference.verdict != "baseline":
+        cells["difference"] = format_optional(difference.mean, "{:+.4f}")
+        if difference.interval:
+            cells["95% interval"] = format_interval(difference.interval, "+.4f")
+    return cells
+
+
+def at_equal_tokens(results: StudyResults) -> Section:
+    rows = [
+        {
+            "arm": name,
+            "loss": format_optional(arm.val_loss, "{:.4f}"),
+            "bits/byte": format_optional(arm.val_bits_per_byte, "{:.4f}"),
+            **difference_cells(arm.difference),
+        }
+        for name, arm in results.arms.items()
+    ]
+    heading = "At the end of each arm's run"
+    if have_same_tokens(*results.arms.values()):
+        heading = f"At equal tokens ({format_count(results.arms[results.baseline].tokens)})"
+    return Section(heading, table=make_table(rows, ["verdict"]))
+
+
+def at_equal_time(results: StudyResults) -> Section:
+    rows = [
+        {
+            "arm": name,
+            "seconds": format_optional(arm.train_seconds, "{:.1f}"),
+            "baseline seconds": format_optional(arm.at_equal_time.train_seconds, "{:.1f}"),
+            "baseline steps": format_optional(arm.at_equal_time.steps, "{:,.0f}"),
+            "baseline loss": format_optional(arm.at_equal_time.val_loss, "{:.4f}"),
+            **difference_cells(arm.at_equal_time.difference),
+        }
+        for name, arm in results.arms.items()
+        if arm.at_equal_time
+    ]
+    note = f"{results.baseline} was trained again, with a whole schedule that fits into each arm's time."
+    return Section("At equal wall time", table=make_table(rows, ["verdict"]), note=note)
+
+
+def step_prices(results: StudyResults) -> Section:
+    rows = [
+        {
+            "arm": name,
+            "ms": f"{1000 * arm.price.seconds:,.1f}",
+            "ratio": f"{arm.price.ratio:.3f}",
+            "95% interval": None if name == results.baseline else format_interval(arm.price.interval, ".3f"),
+            "rounds": str(arm.price.rounds),
+            "threads": str(arm.price.machine.threads),
+        }
+        for name, arm in results.arms.items()
+        if arm.price
+    ]
+    note = (
+        "A price is the time of one training step, measured at the end of a run. "
+        "All seconds in this report are steps times these prices."
+    )
+    return Section("The price of a step", table=make_table(rows), note=note)
+
+
+def baseline_needs(results: StudyResults) -> Section:
+    rows = [
+        {
+            "arm": name,
+            "tokens": f"{arm.baseline_needs.tokens:.2f}×",
+            "FLOPs": f"{arm.baseline_needs.flops:.2f}×",
+            "seconds": format_optional(arm.baseline_needs.seconds, "{:.2f}×"),
+        }
+        for name, arm in results.challengers.items()
+        if arm.baseline_needs
+    ]
+    notes = []
+    if rows:
+        notes.append("As multiples of the arm's own, interpolated between complete runs.")
+    outside = [name for name, arm in results.challengers.items() if arm.baseline_needs is None]
+    if outside:
+        notes.append(
+            f"The runs of {results.baseline} do not bracket the loss of {join_names(outside)}, "
+            "and nothing is extrapolated. --budgets=[0.5,2] adds shorter and longer ones."
+        )
+    heading = f"What {results.baseline} needs to reach an arm's loss"
+    return Section(heading, table=make_table(rows), note=" ".join(notes))
+
+
+def parameters(results: StudyResults) -> Section:
+    rows = []
+    note = ""
+    for name, arm in results.arms.items():
+        experts_per_token = None
+        if arm.varies_experts:
+            experts_per_token = arm.experts_per_token
+            note = "Active parameters and FLOPs follow the experts per token on the validation set."
+        rows.append({"arm": name, **size_cells(arm, experts_per_token)})
+    return Section("Parameters", table=make_table(rows, ["model"]), note=note)
+
+
+def training(results: StudyResults) -> Section:
+    rows = [
+        {
+            "arm": name,
+            "rate": f"{arm.learning_rate:g}",
+            "tokens/s": format_optional(arm.tokens_per_second, "{:,.0f}"),
+            "peak MiB": f"{arm.peak_memory_bytes / MEBIBYTE:,.0f}" if arm.peak_memory_bytes else None,
+            "max violation": format_optional(arm.max_violation, "{:.2f}"),
+            "dead experts": format_optional(arm.dead_experts, "{:.3g}"),
+        }
+        for name, arm in results.arms.items()
+    ]
+    note = "Means over the seeds. The rate is muon_lr under Muon, and otherwise lr."
+    return Section("Training", table=make_table(rows), note=note)
+
+
+def tuning_note(results: StudyResults) -> str:
+    return f"Validation loss with seeds {results.tuning_seeds}, which are not among those reported."
+
+
+def trial_cell(arm: ArmResults, trial: TrialResult) -> str:
+    if trial.val_loss is None:
+        return "diverged"
+    mark = " (best)" if trial.trial == arm.best_trial else ""
+    return f"{trial.val_loss:.4f}{mark}"
+
+
+def learning_rates(results: StudyResults) -> Section:
+    header = ["arm", *(f"{rate:g}" for rate in results.learning_rates)]
+    rows = [[name, *(trial_cell(arm, trial) for trial in arm.tuning)] for name, arm in results.arms.items()]
+    return Section("Learning rates", table=Table(header, rows), note=tuning_note(results))
+
+
+def search_trials(results: StudyResults, search: Search, plots: Sequence[Picture]) -> Section:
+    rows = []
+    for index, name in enumerate(search.trials):
+        trials = [arm.tuning[index] for arm in results.arms.values()]
+        values = [values_cell(trials, key) for key in search.settings]
+        losses = [trial_cell(arm, arm.tuning[index]) for arm in results.arms.values()]
+        rows.append([name, *values, *losses])
+    points = []
+    for name, arm in results.arms.items():
+        used = {key for trial in arm.tuning for key in trial.settings}
+        lacking = [key for key in search.settings if key not in used]
+        if lacking:
+            points.append(f"{name} has no {join_names(lacking)}, so its trials leave that out.")
+    table = Table(["trial", *short_names(search.settings).values(), *results.arms], rows)
+    return Section("Search", table=table, points=points, pictures=list(plots), note=tuning_note(results))
+
+
+def values_cell(trials: Iterable[TrialResult], key: str) -> str:
+    """The arms differ in a setting only in the trial of their own values."""
+    values = [format_setting(trial.settings[key]) for trial in trials if key in trial.settings]
+    return " / ".join(dict.fromkeys(values)) or EMPTY_CELL
+
+
+def short_names(keys: Iterable[str]) -> dict[str, str]:
+    """The last part of each setting's name, where that tells the settings apart."""
+    last_parts = {key: key.rpartition(".")[2] for key in keys}
+    taken = list(last_parts.values())
+    return {key: last if taken.count(last) == 1 else key for key, last in last_parts.items()}
+
+
+def format_setting(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def reproduction_section(results: StudyResults) -> Section:
+    kernels = [f"{name} kernels" for name in results.kernels]
+    points = [f"Seeds {results.seeds} on {', '.join([*results.devices, *kernels])}"]
+    for machine in results.machines:
+        points.append(
+            f"{machine.cpu}, {counted(machine.threads, 'thread')} a run; {machine.system}, "
+            f"Python {machine.python}, torch {machine.torch}, Lightning {machine.lightning}, "
+            f"moe-lightning {machine.moe_lightning}"
+        )
+    points.append(f"Data SHA-256: {results.data_sha256 or 'none, because the data was streamed'}")
+    if results.inputs:
+        points.append(f"study.json has digests of {join_names(results.inputs)}")
+    return Section("To repeat it", code=results.command, points=points)
