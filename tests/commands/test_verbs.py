@@ -78,7 +78,7 @@ def test_a_run_that_overfits_points_to_its_best_checkpoint(fit_small, tmp_path, 
     (tmp_path / "noise.txt").write_text("".join(random.Random(0).choices("abcdefgh", k=600)))
     flags = ["--trainer.max_steps=100", "--trainer.val_check_interval=20", "--model.optim.lr=0.02"]
     folder = fit_small("run", f"--data.source={tmp_path / 'noise.txt'}", "--data.batch_size=16", *flags)
-    said = re.search(r"It was (\S+) at step .* overfits.*\n.* name (\S+)", capsys.readouterr().out)
+    said = re.search(r"It was (\S+) at step .* overfits.*\n.* are in (\S+),", capsys.readouterr().out)
     assert said[2] == str(folder / "checkpoints" / "best.ckpt")
     assert as_json(capsys, "validate", said[2])["val_loss"] == pytest.approx(float(said[1]), abs=1e-4)
 

@@ -2,9 +2,11 @@
 
 import json
 import shlex
+from fractions import Fraction
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 
 from moe_lightning import UserError, cli
 from moe_lightning.cli import run
@@ -109,3 +111,15 @@ def test_a_val_source_goes_with_its_source(by_file, tmp_path):
     other = f"--config={tmp_path / 'second.yaml'}" if by_file else f"--data.source={tmp_path / 'other.txt'}"
     assert RunSetup.from_argv([first]).config.data.val_source == str(tmp_path / "val.txt")
     assert RunSetup.from_argv([first, other]).config.data.val_source is None
+
+
+class KeepsAnObject(Callback):
+    def state_dict(self):
+        return {"since": Fraction(1, 3)}
+
+
+def test_state_that_would_not_load_stops_the_run_with_its_weights_safe(fit_small, tmp_path):
+    callback = '--trainer.callbacks+={"class_path": "tests.runs.test_defaults.KeepsAnObject"}'
+    with pytest.raises(UserError, match=r"KeepsAnObject holds fractions\.Fraction"):
+        fit_small("run", callback)
+    assert Checkpoint(tmp_path / "run/checkpoints/best.ckpt").step == 4

@@ -1,5 +1,6 @@
 """Writes a checkpoint, whole or in shards, so that it is there in full or not at all."""
 
+import io
 import secrets
 import shutil
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from moe_lightning.runs.checkpoint.format import INDEX, SECTIONS, Section, shard
 from moe_lightning.shards import is_first_copy, is_sharded, local, local_rows
 
 Tensors = dict[Section, dict[str, Tensor]]
+# These are known to load, and too large to be tried.
+NOT_TRIED = (*SECTIONS, "optimizer_states", "module_state", "current_model_state", "tokenizer", "callbacks")
 
 
 def write_file(path: Path, contents: dict[str, Any]) -> None:
@@ -26,6 +29,23 @@ def write_file(path: Path, contents: dict[str, Any]) -> None:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
+
+
+def leave_out_unloadable(contents: dict[str, Any]) -> list[str]:
+    """Take out the user's state that only a pickle's code could restore, and say what that was."""
+    callbacks = contents.get("callbacks", {})
+    places = [(contents, key) for key in contents if key not in NOT_TRIED]
+    places += [(callbacks, key) for key in callbacks]
+    left_out = []
+    for owner, key in places:
+        trial = io.BytesIO()
+        torch.save(owner[key], trial)
+        trial.seek(0)
+        objects = torch.serialization.get_unsafe_globals_in_checkpoint(trial)
+        if objects:
+            left_out.append(f"the state of {key} holds {objects[0]}")
+            del owner[key]
+    return left_out
 
 
 def write_checkpoint(path: Path, contents: dict[str, Any], rank: int) -> None:

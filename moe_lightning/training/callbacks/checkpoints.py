@@ -11,11 +11,11 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 
 from moe_lightning import signals
 from moe_lightning.config.callbacks import CheckpointConfig
-from moe_lightning.errors import UserError, require, warn
+from moe_lightning.errors import UserError, require
 from moe_lightning.parallel.collectives import gather_from_processes, signal_to_any_process
 from moe_lightning.runs.checkpoint import Checkpoint as SavedCheckpoint
 from moe_lightning.runs.checkpoint.format import in_run_layout
-from moe_lightning.runs.checkpoint.write import write_checkpoint
+from moe_lightning.runs.checkpoint.write import leave_out_unloadable, write_checkpoint
 from moe_lightning.runs.finished import keep_finished
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.shards import local
@@ -148,12 +148,16 @@ class SafeCheckpoints(Checkpoint):
             raise self._diverged("a weight", trainer.global_step)
         for logger in trainer.loggers:  # events up to a checkpoint must be on disk before it is
             logger.save()
-        write_checkpoint(path, in_run_layout(compat.dump_checkpoint(trainer)), trainer.global_rank)
+        contents = in_run_layout(compat.dump_checkpoint(trainer))
+        left_out = leave_out_unloadable(contents)
+        write_checkpoint(path, contents, trainer.global_rank)
         if path == self.folder.last:
             self._saved_step = trainer.global_step
-        objects = torch.serialization.get_unsafe_globals_in_checkpoint(path) if path.is_file() else []
-        if objects:
-            warn(f"the checkpoints hold {objects[0]}, so they will not load. Keep state as plain data")
+        if left_out:
+            raise UserError(
+                f"{left_out[0]}, and a checkpoint with that would not load. {path} was written without it. "
+                "Keep state as tensors and plain data"
+            )
 
     def _diverged(self, what: str, step: int) -> Diverged:
         kept = "No checkpoint was due yet"
