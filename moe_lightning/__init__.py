@@ -10,6 +10,14 @@ _HOMES = {
     "Architecture": "model.architecture",
     "MoEConfig": "model.architecture",
     "CausalLM": "model.transformer",
+    "Attention": "model.attention",
+    "BatchContext": "model.context",
+    "Block": "model.block",
+    "Embedding": "model.embedding",
+    "Experts": "model.feedforward",
+    "Head": "model.head",
+    "LookupConfig": "model.part_settings",
+    "PartsConfig": "model.part_settings",
     "MoELayer": "model.moe",
     "Router": "model.routers",
     "Routing": "model.routing",
@@ -31,16 +39,24 @@ _HOMES = {
 }
 __all__ = [
     "Architecture",
+    "Attention",
     "Balancer",
     "Balancing",
+    "BatchContext",
+    "Block",
     "CausalLM",
     "CorpusDataModule",
     "Dashboard",
     "Diagnosis",
+    "Embedding",
+    "Experts",
+    "Head",
     "LanguageModelModule",
+    "LookupConfig",
     "MoEConfig",
     "MoELayer",
     "OptimConfig",
+    "PartsConfig",
     "Probe",
     "Router",
     "Routing",
@@ -60,8 +76,15 @@ if TYPE_CHECKING:
     from moe_lightning.data.datamodule import CorpusDataModule
     from moe_lightning.errors import UserError
     from moe_lightning.model.architecture import Architecture, MoEConfig
+    from moe_lightning.model.attention import Attention
+    from moe_lightning.model.block import Block
+    from moe_lightning.model.context import BatchContext
+    from moe_lightning.model.embedding import Embedding
+    from moe_lightning.model.feedforward import Experts
     from moe_lightning.model.generation import generate
+    from moe_lightning.model.head import Head
     from moe_lightning.model.moe import MoELayer
+    from moe_lightning.model.part_settings import LookupConfig, PartsConfig
     from moe_lightning.model.routers import Router
     from moe_lightning.model.routing import Routing
     from moe_lightning.model.transformer import CausalLM

@@ -4,13 +4,15 @@ import copy
 from typing import Any, NamedTuple
 
 from moe_lightning.config.arguments import Arguments
-from moe_lightning.config.layers import BALANCERS, UNSET, Layer, is_set, lookup, merge
+from moe_lightning.config.layers import BALANCERS, BY_LAYER, PARTS, UNSET, Layer, is_set, lookup, merge
 from moe_lightning.config.model import DEFAULT_BALANCERS
 from moe_lightning.config.parser import Parser, check_section
 from moe_lightning.errors import UserError
-from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConfig
+from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConfig, read_by_layer
+from moe_lightning.model.part_settings import MOE_PARTS, LookupConfig, PartsConfig
 
 MOE = "model.arch.moe"
+LOOKUP = "model.arch.lookup"
 
 
 class Merged(NamedTuple):
@@ -29,6 +31,7 @@ def merge_layers(arguments: Arguments, start_arch: Architecture | None) -> Merge
     # init_from's architecture replaces that of earlier files. Flags apply on top, wherever they stand.
     start_index = min(last_to_set(layers, "init_from"), first_flag)
     removed_moe = None
+    removed_parts: Layer = {}
     for index, layer in enumerate(layers):
         if start_arch is not None and index == start_index:
             merge(values, {"model": {"arch": None}})
@@ -42,15 +45,26 @@ def merge_layers(arguments: Arguments, start_arch: Architecture | None) -> Merge
             )
         if given is None and isinstance(before, dict):
             removed_moe = before
+        if given is None:
+            removed_parts |= _take_moe_parts(values)
         merge(values, layer)
 
     is_twin = removed_moe is not None and lookup(values, MOE) is None
     has_own_width = last_to_set(layers, "model.arch.d_ff") >= min(first_flag, last_to_set(layers, MOE))
     if not is_twin or has_own_width:
         return Merged(values, None)
-    moe_arch = check_architecture({**values["model"]["arch"], "moe": removed_moe})
+    parts = (lookup(values, PARTS) or {}) | removed_parts
+    moe_arch = check_architecture({**values["model"]["arch"], "moe": removed_moe, "parts": parts})
     values["model"]["arch"]["d_ff"] = moe_arch.dense_twin().d_ff
     return Merged(values, moe_arch)
+
+
+def _take_moe_parts(values: Layer) -> Layer:
+    """Remove the parts that a dense model has no place for, and return them."""
+    parts = lookup(values, PARTS)
+    if not isinstance(parts, dict):
+        return {}
+    return {name: parts.pop(name) for name in MOE_PARTS if name in parts}
 
 
 def last_to_set(layers: list[Layer], key: str) -> int:
@@ -60,17 +74,36 @@ def last_to_set(layers: list[Layer], key: str) -> int:
 
 def add_architecture(parser: Parser) -> None:
     """Level by level: jsonargparse neither lists nor merges the fields of a dataclass that may be null."""
-    parser.add_class_arguments(Architecture, "model.arch", skip={"moe"}, instantiate=False)
+    parser.add_class_arguments(Architecture, "model.arch", skip={"moe", "lookup", "parts"}, instantiate=False)
     parser.add_class_arguments(MoEConfig, MOE, skip={"router"}, instantiate=False)
     parser.add_class_arguments(RouterConfig, f"{MOE}.router", instantiate=False)
+    parser.add_class_arguments(LookupConfig, LOOKUP, instantiate=False)
+    parser.add_class_arguments(PartsConfig, PARTS, instantiate=False)
 
 
 def check_architecture(values: Any) -> Architecture:
-    """The router's class stays out of jsonargparse's hands, which would import and build it."""
-    arch = check_section(Architecture, "model.arch", values, "moe")
+    """The user's classes stay out of jsonargparse's hands, which would import and build them."""
+    arch = check_section(Architecture, "model.arch", values, "moe", "lookup", "parts")
     if arch.get("moe", {}) is not None:
-        moe = check_section(MoEConfig, MOE, arch.get("moe", {}), "router")
-        router = moe.get("router", {})
-        moe["router"] = check_section(RouterConfig, f"{MOE}.router", router, "class_path", "init_args")
+        moe = _check_moe(MOE, arch.get("moe", {}))
+        by_layer = read_by_layer(moe.get("by_layer"))
+        moe["by_layer"] = {
+            layer: _only_given(_check_moe(f"{BY_LAYER}.{layer}", given), given)
+            for layer, given in by_layer.items()
+        }
         arch["moe"] = moe
+    if arch.get("lookup") is not None:
+        arch["lookup"] = check_section(LookupConfig, LOOKUP, arch["lookup"])
     return Architecture.from_dict(arch)
+
+
+def _check_moe(where: str, given: Any) -> Layer:
+    moe = check_section(MoEConfig, where, given, "router", "by_layer")
+    router = moe.get("router", {})
+    moe["router"] = check_section(RouterConfig, f"{where}.router", router, "class_path", "init_args")
+    return moe
+
+
+def _only_given(checked: Layer, given: Layer) -> Layer:
+    """One layer's settings without the defaults, since for those it follows the other layers."""
+    return {key: _only_given(checked[key], given[key]) if key == "router" else checked[key] for key in given}

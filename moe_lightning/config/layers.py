@@ -5,6 +5,7 @@ not say which settings the user gave.
 """
 
 import copy
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,9 +15,11 @@ from moe_lightning.errors import UserError
 Layer = dict[str, Any]  # settings, nested as in a config file
 
 BALANCERS = "model.balancers"
+PARTS = "model.arch.parts"
+BY_LAYER = "model.arch.moe.by_layer"
 # In these mappings `a.b: 1` means `a: {b: 1}`. In any other the keys are the user's, and may hold dots.
 NESTED = frozenset({"", BALANCERS, *SECTIONS})
-# Settings that name a class with its arguments, as each balancer does too.
+# Settings that name a class with its arguments, as each balancer and each part does too.
 CLASS_SETTINGS = frozenset(
     {
         "optimizer",
@@ -50,7 +53,12 @@ def is_set(layer: Layer, dotted: str) -> bool:
 
 
 def names_class(where: str) -> bool:
-    return where in CLASS_SETTINGS or where.rpartition(".")[0] == BALANCERS
+    return where in CLASS_SETTINGS or where.rpartition(".")[0] in (BALANCERS, PARTS)
+
+
+def is_nested(where: str) -> bool:
+    is_by_layer = re.fullmatch(rf"{re.escape(BY_LAYER)}(\.[^.]+(\.router)?)?", where) is not None
+    return where in NESTED or is_by_layer
 
 
 def expand(value: Any, where: str = "") -> Any:
@@ -58,7 +66,7 @@ def expand(value: Any, where: str = "") -> Any:
     takes_own_class = where in ("model", "data")
     if takes_own_class and isinstance(value, str):
         return {"class_path": value}
-    if not isinstance(value, dict) or not (where in NESTED or names_class(where)):
+    if not isinstance(value, dict) or not (is_nested(where) or names_class(where)):
         return value
     expanded: Layer = {}
     for dotted, inner in value.items():
@@ -112,10 +120,10 @@ def merge(base: Layer, layer: Layer, prefix: str = "") -> None:
 
 
 def _is_merged_by_key(where: str, value: Any) -> bool:
-    """A later mix replaces the earlier one whole, and `balancers: {}` means that there are none."""
+    """A later mix replaces the earlier one whole, and `balancers: {}` or `by_layer: {}` means none."""
     if not isinstance(value, dict) or where == "data.source":
         return False
-    return bool(value) or where != BALANCERS
+    return bool(value) or where not in (BALANCERS, BY_LAYER)
 
 
 def _as_list(value: Any) -> list[Any]:

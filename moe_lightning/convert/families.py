@@ -17,10 +17,12 @@ KNOWN_FIELDS = {
         attention_scale positions rope_theta rotary_fraction norm norm_eps final_norm final_norm_eps
         activation qkv_bias attention_output_bias ffn_bias head_bias tie_embeddings dropout_sites init
         init_std zero_init_outputs embedding_multiplier residual_multiplier attention_multiplier
-        logits_scaling""",
+        logits_scaling lookup parts""",
     "moe.": """num_experts top_k shared_experts d_expert dense_layers every capacity_factor router
-        zero_experts target_experts""",
+        zero_experts target_experts by_layer""",
     "moe.router.": "class_path init_args score renormalize scale temperature noise groups top_groups",
+    "lookup.": "rows order",
+    "parts.": "embedding block attention moe experts head",
 }
 
 
@@ -56,6 +58,7 @@ def choose_family(arch: Architecture, biased: bool = False, merge_shared: bool =
     `biased`: some selection bias is not zero. `merge_shared`: a family without shared experts will do, if
     a copy of them in every routed expert gives the same sum.
     """
+    require_built_in_model(arch)
     unknown = list(_unknown_fields(arch))
     if unknown:
         raise UserError(
@@ -75,6 +78,20 @@ def choose_family(arch: Architecture, biased: bool = False, merge_shared: bool =
             "Train without them (they are under model.arch), or use the run through moe_lightning.load"
         )
     return nearest
+
+
+def require_built_in_model(arch: Architecture) -> None:
+    """Refuse what no family has anything like."""
+    settings = [f"parts.{name}={part.class_path}" for name, part in arch.parts.chosen().items()]
+    if arch.lookup is not None:
+        settings.append("lookup")
+    if arch.moe is not None and arch.moe.by_layer:
+        settings.append("moe.by_layer")
+    if settings:
+        raise UserError(
+            f"no transformers family computes a model with: {', '.join(settings)}.\n"
+            "Train without them (they are under model.arch), or use the run through moe_lightning.load"
+        )
 
 
 def _candidates(arch: Architecture) -> list[Family]:

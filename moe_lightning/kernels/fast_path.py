@@ -19,8 +19,8 @@ Method = TypeVar("Method", bound=Function)
 # The `fingerprint` of the code that each kernel was written for. After an edit of that code, the method runs
 # as it is written. Once the kernel computes the same again, enter the new value, which the warning gives.
 WRITTEN_FOR = {
-    "Attention.attend": "f207c23a",
-    "Attention.forward": "60cd1c42",
+    "Attention.attend": "46e3b7c3",
+    "Attention.forward": "64cb7932",
     "CausalLM.cross_entropy": "6c20268b",
     "Experts.forward": "a9d70fe1",
     "FeedForward.forward": "85c1a303",

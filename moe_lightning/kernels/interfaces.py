@@ -24,6 +24,17 @@ class KVCache(Protocol):
     layers: dict[int, tuple[Tensor, Tensor]]
 
 
+class BatchContext(Protocol):
+    @property
+    def rotation(self) -> Rotation | None: ...
+
+    @property
+    def visible(self) -> Tensor | None: ...
+
+    @property
+    def cache(self) -> KVCache | None: ...
+
+
 class RMSNorm(Protocol):
     weight: Tensor
     eps: float
@@ -42,9 +53,7 @@ class Attention(Recorder, Protocol):
     qkv: nn.Linear
     output: nn.Linear
 
-    def attend(
-        self, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
-    ) -> Tensor: ...
+    def attend(self, qkv: Tensor, context: BatchContext) -> Tensor: ...
 
     def split_heads(
         self, qkv: Tensor, rotation: Rotation | None, cache: KVCache | None

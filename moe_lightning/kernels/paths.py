@@ -12,6 +12,7 @@ from moe_lightning.kernels.fast_path import reason_to_call
 from moe_lightning.kernels.feedforward import FeedForwardWeights
 from moe_lightning.kernels.interfaces import (
     Attention,
+    BatchContext,
     Experts,
     FeedForward,
     KVCache,
@@ -43,10 +44,13 @@ def has_native_product(layer: nn.Module, x: Tensor) -> bool:
     return native_linear.supports(x, layer.weight, product_dtype(x))
 
 
-def fast_attention_output(
-    attention: Attention, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
-) -> Tensor:
-    attended = attention.attend(x, rotation, visible, cache)
+def fast_attention_products(attention: Attention, x: Tensor, context: BatchContext) -> Tensor:
+    layer = attention.qkv
+    if has_native_product(layer, x) and may_skip(layer, "qkv", attention, "Attention.forward"):
+        qkv = native_linear.native_linear(x, layer.weight, layer.bias, product_dtype(x))  # stays in float32
+    else:
+        qkv = layer(x)
+    attended = attention.attend(qkv, context)
     layer = attention.output
     if has_native_product(layer, attended) and may_skip(layer, "output", attention, "Attention.forward"):
         dtype = product_dtype(attended)
@@ -54,17 +58,12 @@ def fast_attention_output(
     return layer(attended)
 
 
-def fast_attention(
-    attention: Attention, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
-) -> Tensor:
-    if type(attention.scale) is not float or attention.scale <= 0 or not x.numel():
+def fast_attention(attention: Attention, qkv: Tensor, context: BatchContext) -> Tensor:
+    if type(attention.scale) is not float or attention.scale <= 0 or not qkv.numel():
         return NotImplemented
-    layer = attention.qkv
-    if has_native_product(layer, x) and may_skip(layer, "qkv", attention, "Attention.attend"):
-        qkv = native_linear.native_linear(x, layer.weight, layer.bias, product_dtype(x))  # stays in float32
-    else:
-        qkv = layer(x)
-
+    rotation = context.rotation
+    visible = context.visible
+    cache = context.cache
     dropout = attention.dropout if attention.training else 0.0
     learns_positions = rotation is not None and (rotation[0].requires_grad or rotation[1].requires_grad)
     if visible is None and not dropout and not learns_positions and not torch.compiler.is_compiling():

@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from moe_lightning.errors import require, require_positive
+from moe_lightning.errors import UserError, require, require_positive
+from moe_lightning.model.part_settings import MOE_PARTS, LookupConfig, PartsConfig
 
 DropoutSite = Literal["attention", "attention_output", "ffn_hidden", "ffn_output", "expert_output"]
 
@@ -13,6 +14,7 @@ TWIN_TOLERANCE = 0.02  # how far an MoE and its dense twin may differ in active 
 FIXED_ROUTERS = ("Router", "HashRouter")  # these give every token top_k experts
 VARYING_ROUTERS = ("TopPRouter", "ReLURouter")
 MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
+FOR_ALL_LAYERS = ("dense_layers", "every", "by_layer")  # the MoE settings that one layer cannot have
 
 # These are past any published model. Within them, a model can be described in seconds, and the size in bytes
 # of each of its weights fits the 64 bits that torch counts it in.
@@ -91,6 +93,9 @@ class MoEConfig:
         target_experts: The mean number of routed experts for a token, for routers that vary it. If null, it
             is top_k / 2 for TopPRouter and ReLURouter, the real experts' even share of top_k with
             zero_experts, and otherwise top_k.
+        by_layer: Other values of these settings for single layers, which count from 0, such as
+            {0: {router.class_path: HashRouter}, 1: {num_experts: 16}}. As a flag:
+            --model.arch.moe.by_layer.1.num_experts=16.
     """
 
     num_experts: int = 8
@@ -103,6 +108,7 @@ class MoEConfig:
     router: RouterConfig = field(default_factory=RouterConfig)
     zero_experts: int = 0
     target_experts: float | None = None
+    by_layer: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         name = "model.arch.moe"
@@ -126,6 +132,21 @@ class MoEConfig:
             f"{name}.top_k ({self.top_k}) exceeds the {reachable} experts in router.top_groups groups",
         )
         self._check_varying()
+        object.__setattr__(self, "by_layer", read_by_layer(self.by_layer))
+
+    def at_layer(self, layer: int) -> "MoEConfig":
+        """The settings of that block, with `by_layer` applied."""
+        if not self.by_layer:
+            return self
+        changes = dict(self.by_layer.get(layer, {}))
+        router = dict(changes.pop("router", {}))
+        if router.get("class_path", self.router.class_path) != self.router.class_path:
+            router.setdefault("init_args", {})  # the others' arguments are for their class
+        else:
+            router["init_args"] = self.router.init_args | router.get("init_args", {})
+        return dataclasses.replace(
+            self, **changes, router=dataclasses.replace(self.router, **router), by_layer={}
+        )
 
     def _check_varying(self) -> None:
         name = "model.arch.moe"
@@ -175,6 +196,39 @@ class MoEConfig:
         return f"about {self.expected_experts:.3g} and at most {self.top_k}"
 
 
+def read_by_layer(given: object) -> dict[int, dict[str, Any]]:
+    """`by_layer` in one spelling: layers as numbers and in order, nested keys, and no empty entry."""
+    name = "model.arch.moe.by_layer"
+    given = {} if given is None else given
+    if not isinstance(given, dict):
+        raise UserError(f"{name} must map layers to settings, as in {{1: {{num_experts: 16}}}}")
+    layers = {}
+    for layer, settings in given.items():
+        require(str(layer).isdecimal(), f"{name} takes layer numbers from 0 as its keys, not {layer!r}")
+        if settings is not None and settings != {}:
+            layers[int(layer)] = _read_layer(f"{name}.{layer}", settings)
+    return dict(sorted(layers.items()))
+
+
+def _read_layer(name: str, given: object) -> dict[str, Any]:
+    if not isinstance(given, dict) or not isinstance(given.get("router", {}), dict):
+        raise UserError(f"{name} must hold `key: value` settings, such as router.class_path: HashRouter")
+    settings = {}
+    router = dict(given.get("router", {}))
+    for key, value in given.items():
+        if str(key).startswith("router."):
+            router[key.removeprefix("router.")] = value
+        elif key != "router":
+            settings[key] = value
+    for prefix, values, cls in ((name, settings, MoEConfig), (f"{name}.router", router, RouterConfig)):
+        known = [each.name for each in dataclasses.fields(cls) if each.name not in FOR_ALL_LAYERS]
+        for key in values:
+            require(key in known, f"there is no setting {prefix}.{key}. It has: {', '.join(known)}")
+    arguments = router.get("init_args", {})
+    require(isinstance(arguments, dict), f"{name}.router.init_args must hold `key: value` arguments")
+    return settings | {"router": router} if router else settings
+
+
 @dataclass(frozen=True)
 class Architecture:
     """A pre-norm causal transformer.
@@ -218,6 +272,8 @@ class Architecture:
         attention_multiplier: Attention logits are multiplied by this, as in Granite. If null, attention_scale
             applies instead.
         logits_scaling: The head's input is divided by this, as in Granite.
+        lookup: A table of hashed n-grams, for a dense model or an MoE. If null, there is none.
+        parts: Classes of your own in place of the built-in parts.
     """
 
     vocab_size: int | None = None
@@ -255,6 +311,8 @@ class Architecture:
     residual_multiplier: float = 1.0
     attention_multiplier: float | None = None
     logits_scaling: float = 1.0
+    lookup: LookupConfig | None = None
+    parts: PartsConfig = field(default_factory=PartsConfig)
 
     def __post_init__(self) -> None:
         name = "model.arch"
@@ -273,6 +331,24 @@ class Architecture:
             f"{name}.moe.dense_layers and moe.every leave none of the {self.n_layers} layers an MoE layer. "
             f"For a dense model set {name}.moe=null",
         )
+        for part in self.parts.chosen():
+            require(
+                self.moe is not None or part not in MOE_PARTS,
+                f"{name}.parts.{part} has no place in a dense model. Set it to null",
+            )
+        self._check_by_layer()
+
+    def _check_by_layer(self) -> None:
+        for layer in self.moe.by_layer if self.moe else ():
+            name = f"model.arch.moe.by_layer.{layer}"
+            require(
+                layer in self.moe_layers,
+                f"{name} names no MoE layer. Those are {', '.join(map(str, self.moe_layers))}",
+            )
+            try:
+                self.at_layer(layer)
+            except UserError as error:
+                raise UserError(f"{name}: {error}") from None
 
     def _check_sizes(self) -> None:
         name = "model.arch"
@@ -339,9 +415,42 @@ class Architecture:
         first = self.moe.dense_layers + self.moe.every - 1
         return list(range(first, self.n_layers, self.moe.every))
 
+    def at_layer(self, layer: int) -> "Architecture":
+        """The architecture as that block sees it, with `moe.by_layer` applied."""
+        if self.moe is None or not self.moe.by_layer:
+            return self
+        return dataclasses.replace(self, moe=self.moe.at_layer(layer))
+
+    @property
+    def moe_settings(self) -> list[MoEConfig]:
+        """The settings of each of the `moe_layers`."""
+        moe = self.moe
+        return [] if moe is None else [moe.at_layer(layer) for layer in self.moe_layers]
+
+    @property
+    def own_routers(self) -> list[str]:
+        """The class paths of the routers that are the user's own."""
+        class_paths = dict.fromkeys(moe.router.class_path for moe in self.moe_settings)
+        return [each for each in class_paths if each not in FIXED_ROUTERS + VARYING_ROUTERS]
+
     @property
     def has_own_router(self) -> bool:
-        return self.moe is not None and self.moe.router.class_path not in FIXED_ROUTERS + VARYING_ROUTERS
+        return bool(self.own_routers)
+
+    @property
+    def own_classes(self) -> dict[str, str]:
+        """Each class path that building the model imports, with the part that it is, such as "router"."""
+        parts = {part.class_path: name for name, part in self.parts.chosen().items()}
+        return dict.fromkeys(self.own_routers, "router") | parts
+
+    def describe_experts(self) -> str:
+        """Words such as "8 experts, top 2", or "4/16 experts, top 2" where the layers differ."""
+        settings = self.moe_settings
+        if not settings:
+            return "dense"
+        counts = dict.fromkeys(str(moe.num_experts) for moe in settings)
+        choices = dict.fromkeys(moe.describe_choice() for moe in settings)
+        return f"{'/'.join(counts)} experts, {' or '.join(choices)}"
 
     @property
     def d_expert(self) -> int:
@@ -364,15 +473,20 @@ class Architecture:
 
     def dense_twin(self) -> "Architecture":
         """The dense model of the same depth and width whose feed-forward is as wide as a token's experts."""
-        if self.moe is None or self.moe.d_expert is None:
-            return dataclasses.replace(self, moe=None)
-        visited_width = (self.moe.expected_experts + self.moe.shared_experts) * self.moe.d_expert
-        moe_share = len(self.moe_layers) / self.n_layers
-        mean_width = moe_share * visited_width + (1 - moe_share) * self.d_ff
-        return dataclasses.replace(self, moe=None, d_ff=round(mean_width))
+        widths: list[float] = [self.d_ff] * self.n_layers
+        for layer, moe in zip(self.moe_layers, self.moe_settings, strict=True):
+            if moe.d_expert is not None:
+                widths[layer] = (moe.expected_experts + moe.shared_experts) * moe.d_expert
+        parts = dataclasses.replace(self.parts, moe=None, experts=None)
+        return dataclasses.replace(self, moe=None, d_ff=round(sum(widths) / self.n_layers), parts=parts)
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        values = dataclasses.asdict(self)
+        if self.moe is not None:  # as JSON and a flag spell them
+            values["moe"]["by_layer"] = {
+                str(layer): each for layer, each in values["moe"]["by_layer"].items()
+            }
+        return values
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Architecture":
@@ -381,6 +495,10 @@ class Architecture:
         if moe is not None:
             router = RouterConfig(**moe.get("router", {}))
             moe = MoEConfig(**{**moe, "router": router})
-        arch = cls(**{**values, "moe": moe})
+        lookup = values.get("lookup")
+        if lookup is not None:
+            lookup = LookupConfig(**lookup)
+        parts = PartsConfig.from_dict(values.get("parts"))
+        arch = cls(**{**values, "moe": moe, "lookup": lookup, "parts": parts})
         arch.check_attention()
         return arch

@@ -1,35 +1,16 @@
-"""Causal self-attention, and its key-value cache."""
+"""Causal self-attention."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moe_lightning.kernels.fast_path import BackendModule, fast_path
-from moe_lightning.kernels.paths import fast_attention, fast_attention_output
+from moe_lightning.kernels.paths import fast_attention, fast_attention_products
 from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.context import BatchContext, KVCache
 from moe_lightning.model.initialization import linear
 from moe_lightning.model.norms import RMSNorm
 from moe_lightning.model.rotary import Rotation, rotate
-
-
-class KVCache:
-    """Keys and values of the tokens so far, for every layer, in buffers of `capacity` tokens."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.length = 0
-        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Store [batch, heads, time, d_head] after the first `length` tokens, and return all so far."""
-        if layer not in self.layers:
-            shape = (*k.shape[:2], self.capacity, k.shape[3])
-            self.layers[layer] = (k.new_empty(shape), v.new_empty(shape))
-        keys, values = self.layers[layer]
-        time = k.shape[2]
-        keys.narrow(2, self.length, time).copy_(k)
-        values.narrow(2, self.length, time).copy_(v)
-        return keys.narrow(2, 0, self.length + time), values.narrow(2, 0, self.length + time)
 
 
 def visibility(
@@ -67,11 +48,13 @@ class Attention(BackendModule):
             self.q_norm = RMSNorm(arch.d_head if arch.qk_norm == "head" else d_q, arch.norm_eps)
             self.k_norm = RMSNorm(arch.d_head if arch.qk_norm == "head" else d_kv, arch.norm_eps)
 
-    @fast_path(fast_attention_output)
-    def forward(
-        self, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
-    ) -> Tensor:
-        return self.output(self.attend(x, rotation, visible, cache))
+    def project(self, x: Tensor, context: BatchContext) -> Tensor:
+        """[batch, time, d_model] -> the queries, keys and values side by side, [batch, time, width]."""
+        return self.qkv(x)
+
+    @fast_path(fast_attention_products, covers=[project])
+    def forward(self, x: Tensor, context: BatchContext) -> Tensor:
+        return self.output(self.attend(self.project(x, context), context))
 
     def split_heads(
         self, qkv: Tensor, rotation: Rotation | None, cache: KVCache | None
@@ -95,15 +78,14 @@ class Attention(BackendModule):
         return q, k, v
 
     @fast_path(fast_attention, covers=[split_heads, rotate, RMSNorm.forward])
-    def attend(
-        self, x: Tensor, rotation: Rotation | None, visible: Tensor | None, cache: KVCache | None
-    ) -> Tensor:
-        """[batch, time, d_model] -> [batch, time, heads * d_head]"""
-        q, k, v = self.split_heads(self.qkv(x), rotation, cache)
+    def attend(self, qkv: Tensor, context: BatchContext) -> Tensor:
+        """What `project` gives -> [batch, time, heads * d_head]"""
+        q, k, v = self.split_heads(qkv, context.rotation, context.cache)
         group_size = self.heads[0] // self.heads[1]  # the query heads that share one key-value head
         k = k.repeat_interleave(group_size, dim=1)
         v = v.repeat_interleave(group_size, dim=1)
         scores = (q * self.scale) @ k.mT  # [batch, heads, time, keys]
+        visible = context.visible
         if visible is None:
             visible = q.new_ones(scores.shape[-2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
         probs = scores.masked_fill(~visible, -torch.inf).softmax(-1)

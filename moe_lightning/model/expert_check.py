@@ -83,14 +83,15 @@ def check_expert_path(model: CausalLM, device: torch.device, dtype: torch.dtype)
     stacks = [layer.experts for layer in model.moe_layers()]
     if device.type in ("cpu", "meta") or not stacks:
         return None
+    arch = model.arch.at_layer(model.arch.moe_layers[0])
     chosen, _ = decide(stacks[0].backend, device, dtype, stacks[0].weights())
-    fault = path_fault(model.arch, chosen, device, dtype)
+    fault = path_fault(arch, chosen, device, dtype)
     if fault is None:
         return None
     problem = f"the {chosen} back end {fault} on this {device.type} device"
     for name in ("sorted", "reference"):
         is_other_path = chosen not in (name, "reference")
-        if is_other_path and path_fault(model.arch, name, device, dtype) is None:
+        if is_other_path and path_fault(arch, name, device, dtype) is None:
             warn(f"{problem}, so the experts run on {name}, which is slower")
             for stack in stacks:
                 stack.backend = name

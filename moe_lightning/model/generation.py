@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_lightning.errors import require
-from moe_lightning.model.attention import KVCache
+from moe_lightning.model.context import KVCache
 from moe_lightning.model.transformer import CausalLM
 
 

@@ -12,7 +12,9 @@ from moe_lightning.kernels.fast_path import BackendModule
 from moe_lightning.kernels.feedforward import FeedForwardWeights
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.capacity import apply_capacity
+from moe_lightning.model.context import BatchContext, TokenHistory
 from moe_lightning.model.feedforward import Experts, FeedForward
+from moe_lightning.model.parts import build_part
 from moe_lightning.model.routers import build_router
 from moe_lightning.model.routing import Routing
 
@@ -40,12 +42,13 @@ class MoELayer(BackendModule):
 
     def __init__(self, arch: Architecture, layer: int = 0, backend: str = "auto") -> None:
         super().__init__()
+        arch = arch.at_layer(layer)
         if arch.moe is None:
             raise UserError("an MoELayer needs experts, but arch.moe is None. Give it an MoEConfig")
         self.capacity_factor = arch.moe.capacity_factor
         self.dispatch: Callable[[Tensor, Routing, FeedForwardWeights], ExpertInputs] = dispatch_locally
         self.router = build_router(arch, layer)
-        self.experts = Experts(arch, arch.d_expert, arch.moe.num_experts)
+        self.experts = build_part(arch.parts.experts, Experts, arch, arch.d_expert, arch.moe.num_experts)
         shared_width = arch.moe.shared_experts * arch.d_expert  # their sum is one wider network
         self.shared = FeedForward(arch, shared_width) if shared_width else None
         self.backend = backend
@@ -57,18 +60,23 @@ class MoELayer(BackendModule):
         attention_mask: Tensor | None = None,
         stats_mask: Tensor | None = None,
         previous: Routing | None = None,
+        context: BatchContext | None = None,
     ) -> tuple[Tensor, Routing]:
         """`x` is [batch, time, d_model], or [tokens, d_model] for one sequence.
 
         The ids and masks lack its last dimension, and `CausalLM.forward` explains the masks. `previous` is
-        the routing of the previous MoE layer.
+        the routing of the previous MoE layer. With the batch's `context`, a router's `earlier_ids` knows
+        of the cache and of documents.
         """
         check_shapes(x, token_ids, attention_mask, stats_mask)
         tokens = x.flatten(0, -2)  # [tokens, d_model]
         shape = (math.prod(x.shape[:-2]), x.shape[-2])  # batch, time
         real, counted = token_masks(tokens, attention_mask, stats_mask)
+        history = None if context is None else context.history
+        if history is None and token_ids is not None:
+            history = TokenHistory(token_ids.reshape(shape), shape[1], real.view(shape))
 
-        routing = self._route(tokens, token_ids, counted, shape, previous)
+        routing = self._route(tokens, token_ids, counted, shape, previous, history)
         if self.training and self.capacity_factor is not None:
             routing = apply_capacity(routing, self.capacity_factor, real, self.router.moe.expected_experts)
         routes = routing._replace(empty=None) if self.router.fills_every_slot else routing
@@ -83,17 +91,17 @@ class MoELayer(BackendModule):
         return y.view_as(x), routing
 
     def _route(
-        self, x: Tensor, ids: Tensor | None, mask: Tensor, shape: tuple[int, int], previous: Routing | None
+        self,
+        x: Tensor,
+        ids: Tensor | None,
+        mask: Tensor,
+        shape: tuple[int, int],
+        previous: Routing | None,
+        history: TokenHistory | None,
     ) -> Routing:
         if ids is not None:
             ids = ids.reshape(shape)
-        if previous is not None:
-            self.router.previous_routing = previous
-        try:
-            routing = self.router(x, ids, mask)
-        finally:
-            if previous is not None:  # keeping it would keep the batch's graph alive
-                self.router.previous_routing = None
+        routing = self.router.call_in_context(x, ids, mask, previous, history)
         if routing.empty is None:  # a router's own `forward` may leave it out
             routing = routing._replace(empty=torch.zeros_like(routing.dropped))
         if ids is None:  # a router learns the batch's shape from the ids

@@ -4,9 +4,9 @@ from typing import Literal
 
 from torch import nn
 
+from moe_lightning.model.block import Block
 from moe_lightning.model.feedforward import FeedForward
 from moe_lightning.model.routers import Router
-from moe_lightning.model.transformer import Block
 
 Role = Literal[
     "router",  # anything inside a router

@@ -12,6 +12,7 @@ from moe_lightning.errors import UserError, require
 from moe_lightning.kernels.precision import without_autocast
 from moe_lightning.kernels.sorting import check_experts
 from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.context import TokenHistory
 from moe_lightning.model.initialization import init_matrix
 from moe_lightning.model.routing import Routing
 from moe_lightning.model.slots import EMPTY, Slots, with_empty_slots
@@ -21,12 +22,14 @@ class Router(nn.Module):
     """Learned top-k routing in four steps: `logits`, `scores`, `select`, `weigh`.
 
     A router of your own overrides any of them. Each must treat tokens one by one, or the model stops
-    being causal. All run in float32, whatever the precision of the rest. `token_ids` is None if
-    an `MoELayer` was called without them. Any `zero_experts` follow the real experts in every step.
+    being causal, and `earlier_ids` gives the ids before them. All run in float32, whatever the precision of
+    the rest. `token_ids` is None if an `MoELayer` was called without them. Any `zero_experts` follow the real
+    experts in every step.
     """
 
     selection_bias: Tensor  # [experts]. Balancers update it. It moves the choice, but never the weights
     previous_routing: Routing | None = None  # the previous MoE layer's routing, during a call
+    _history: TokenHistory | None = None  # during a call
     training_step = 0  # the optimiser steps that the model has taken
 
     def __init__(self, arch: Architecture, layer: int) -> None:
@@ -78,6 +81,31 @@ class Router(nn.Module):
         elif self.moe.renormalizes:
             weights = normalize(weights)
         return weights if self.config.scale == 1 else weights * self.config.scale
+
+    def earlier_ids(self, n: int) -> Tensor:
+        """[tokens]: the id `n` places before each token, or -1 if its row or its document has none."""
+        if self._history is None:
+            raise UserError("earlier_ids needs the token ids. Call the layer as layer(x, token_ids)")
+        return self._history.earlier_ids(n).flatten()
+
+    def call_in_context(
+        self,
+        x: Tensor,
+        token_ids: Tensor | None,
+        mask: Tensor,
+        previous: Routing | None,
+        history: TokenHistory | None,
+    ) -> Routing:
+        """Call the router, with `previous_routing` and `earlier_ids` there for a subclass to read."""
+        if previous is None and type(self) in BUILT_IN_CLASSES:
+            return self(x, token_ids, mask)
+        self.previous_routing = previous
+        self._history = history
+        try:
+            return self(x, token_ids, mask)
+        finally:  # keeping them would keep the batch's graph alive
+            self.previous_routing = None
+            self._history = None
 
     @property
     def fills_every_slot(self) -> bool:
@@ -231,9 +259,8 @@ def limit_to_groups(merit: Tensor, groups: int, top_groups: int) -> Tensor:
 
 
 TOP_K_SELECTS = (Router.select, HashRouter.select)
-BUILT_IN_ROUTERS: dict[str, type[Router]] = {
-    cls.__name__: cls for cls in (Router, HashRouter, TopPRouter, ReLURouter)
-}
+BUILT_IN_CLASSES = (Router, HashRouter, TopPRouter, ReLURouter)
+BUILT_IN_ROUTERS: dict[str, type[Router]] = {cls.__name__: cls for cls in BUILT_IN_CLASSES}
 
 
 def build_router(arch: Architecture, layer: int) -> Router:

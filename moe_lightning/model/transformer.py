@@ -13,12 +13,17 @@ from moe_lightning.kernels.fast_path import BackendModule, fast_path
 from moe_lightning.kernels.paths import fast_cross_entropy
 from moe_lightning.kernels.precision import product_dtype
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.model.attention import Attention, KVCache, visibility
-from moe_lightning.model.feedforward import FeedForward
-from moe_lightning.model.initialization import embedding, init_bias, init_matrix
+from moe_lightning.model.attention import visibility
+from moe_lightning.model.block import Block, scaled
+from moe_lightning.model.context import BatchContext, KVCache, TokenHistory
+from moe_lightning.model.embedding import Embedding, LookupTable
+from moe_lightning.model.head import Head
+from moe_lightning.model.initialization import embedding
 from moe_lightning.model.moe import MoELayer
 from moe_lightning.model.norms import build_norm
-from moe_lightning.model.rotary import Rotation, rotation_at
+from moe_lightning.model.parts import build_part
+from moe_lightning.model.rotary import rotation_at
+from moe_lightning.model.routers import Router
 from moe_lightning.model.routing import Routing
 from moe_lightning.seeding import seeded
 
@@ -30,72 +35,6 @@ class ModelOutput(NamedTuple):
     loss: Tensor | None  # with `targets`: their cross-entropy in nats, with no auxiliary term
 
 
-class BatchContext(NamedTuple):
-    """What every block needs to know about the batch."""
-
-    token_ids: Tensor
-    attention_mask: Tensor | None
-    stats_mask: Tensor | None
-    rotation: Rotation | None
-    visible: Tensor | None
-    cache: KVCache | None
-
-
-def scaled(x: Tensor, factor: float) -> Tensor:
-    """A factor of 1, which is the usual one, costs no operation."""
-    return x if factor == 1 else x * factor
-
-
-class Block(nn.Module):
-    def __init__(self, arch: Architecture, layer: int, seed: int) -> None:
-        super().__init__()
-        self.attention_dropout = arch.dropout_at("attention_output")
-        self.residual_multiplier = arch.residual_multiplier
-        self.ffn_dropout = arch.dropout_at("ffn_output")
-        self.attention_norm = build_norm(arch, arch.norm_eps)
-        with seeded(seed, "attention", layer):
-            self.attention = Attention(arch, layer)
-        self.ffn_norm = build_norm(arch, arch.norm_eps)
-        with seeded(seed, "ffn", layer):
-            is_moe = layer in arch.moe_layers
-            self.ffn = MoELayer(arch, layer) if is_moe else FeedForward(arch, arch.d_ff)
-
-    def forward(
-        self, x: Tensor, context: BatchContext, previous: Routing | None = None
-    ) -> tuple[Tensor, Routing | None]:
-        y = self.attention(self.attention_norm(x), context.rotation, context.visible, context.cache)
-        x = self._add_branch(x, y, self.attention_dropout)
-        if isinstance(self.ffn, MoELayer):
-            y, routing = self.ffn(
-                self.ffn_norm(x), context.token_ids, context.attention_mask, context.stats_mask, previous
-            )
-        else:
-            y = self.ffn(self.ffn_norm(x))
-            routing = None
-        return self._add_branch(x, y, self.ffn_dropout), routing
-
-    def _add_branch(self, x: Tensor, branch: Tensor, dropout: float) -> Tensor:
-        if dropout and self.training:
-            branch = F.dropout(branch, dropout)
-        return x + scaled(branch, self.residual_multiplier)
-
-
-class Head(nn.Module):
-    """The head's own weights. A tied head has no matrix, so no copy or checkpoint can untie it."""
-
-    def __init__(self, arch: Architecture, vocab_size: int) -> None:
-        super().__init__()
-        self.weight: nn.Parameter | None = None
-        self.bias: nn.Parameter | None = None
-        if not arch.tie_embeddings:
-            self.weight = nn.Parameter(init_matrix(arch, "head", vocab_size, arch.d_model))
-        if arch.head_bias:
-            self.bias = nn.Parameter(init_bias(arch, vocab_size, fan_in=arch.d_model))
-
-    def forward(self, hidden: Tensor, embedding: Tensor) -> Tensor:
-        return F.linear(hidden, embedding if self.weight is None else self.weight, self.bias)
-
-
 def build_parts(arch: Architecture, seed: int) -> Iterator[tuple[str, nn.Module]]:
     """The model's parts by name, one at a time, each from a random stream of its own.
 
@@ -105,18 +44,22 @@ def build_parts(arch: Architecture, seed: int) -> Iterator[tuple[str, nn.Module]
     if arch.vocab_size is None:
         raise UserError("arch.vocab_size is not set. Give it the tokenizer's vocab_size")
     with seeded(seed, "token_embedding"):
-        part: nn.Module = embedding(arch, arch.vocab_size)
+        part: nn.Module = build_part(arch.parts.embedding, Embedding, arch)
     yield "token_embedding", part
     if arch.positions == "learned":
         with seeded(seed, "position_embedding"):
             part = embedding(arch, arch.context_length)
         yield "position_embedding", part
+    if arch.lookup is not None:
+        yield "lookup", LookupTable(arch)
     for layer in range(arch.n_layers):
-        yield f"blocks.{layer}", Block(arch, layer, seed)
+        with seeded(seed, "block", layer):
+            part = build_part(arch.parts.block, Block, arch.at_layer(layer), layer, seed)
+        yield f"blocks.{layer}", part
     eps = arch.final_norm_eps or arch.norm_eps
     yield "final_norm", build_norm(arch, eps) if arch.final_norm else nn.Identity()
     with seeded(seed, "head"):
-        part = Head(arch, arch.vocab_size)
+        part = build_part(arch.parts.head, Head, arch)
     yield "head", part
 
 
@@ -128,7 +71,8 @@ class CausalLM(BackendModule):
     """
 
     token_embedding: nn.Embedding
-    position_embedding: nn.Embedding
+    position_embedding: nn.Embedding  # with learned positions
+    lookup: LookupTable  # with arch.lookup
     blocks: nn.ModuleList
     final_norm: nn.Module
     head: Head
@@ -139,29 +83,49 @@ class CausalLM(BackendModule):
         self.checkpoint_activations = False
         self.training_step = 0
         self.training_dtype: torch.dtype | None = None  # of the products in the latest training forward pass
+        # Only the user's classes read it, and a block with more inputs costs more to compile and to shard.
+        self._passes_previous_routing = bool(arch.own_classes)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         for name, part in build_parts(arch, seed):
             if name == "blocks.0":
                 self.blocks = nn.ModuleList()
             if isinstance(part, Block):
+                part.tie_weights([block for block in self.blocks if isinstance(block, Block)])
                 self.blocks.append(part)
             else:
                 self.add_module(name, part)
+        if arch.parts.block is not None:
+            self._check_blocks(arch.parts.block.class_path)
         self.backend = backend
+
+    def _check_blocks(self, class_path: str) -> None:
+        """Balancers, statistics and sharding all find an MoE layer as its block's `ffn`."""
+        for layer, block in enumerate(self.blocks):
+            found = [module for module in block.modules() if isinstance(module, MoELayer)]
+            ffn = getattr(block, "ffn", None)
+            if ffn is None or found != ([ffn] if layer in self.arch.moe_layers else []):
+                raise UserError(
+                    f"{class_path} must keep its feed-forward as self.ffn: an MoELayer in the layers that "
+                    f"model.arch.moe names, and nowhere else. Layer {layer} does not"
+                )
 
     def moe_layers(self) -> list[MoELayer]:
         return [block.ffn for block in self.blocks if isinstance(block.ffn, MoELayer)]
 
+    def routers(self) -> list[Router]:
+        return [layer.router for layer in self.moe_layers()]
+
     def set_training_step(self, step: int) -> None:
         """Tell the routers how many optimiser steps have been taken."""
         self.training_step = step
-        for layer in self.moe_layers():
-            layer.router.training_step = step
+        for router in self.routers():
+            router.training_step = step
 
     @property
     def head_weight(self) -> Tensor:
-        return self.token_embedding.weight if self.head.weight is None else self.head.weight
+        weight = getattr(self.head, "weight", None)
+        return self.token_embedding.weight if weight is None else weight
 
     def project(self, hidden: Tensor) -> Tensor:
         """[..., d_model] -> logits [..., vocab]"""
@@ -214,14 +178,12 @@ class CausalLM(BackendModule):
         elif positions is None:
             positions = torch.arange(past, past + time, device=input_ids.device)
 
-        x = scaled(self.token_embedding(input_ids), arch.embedding_multiplier)
-        if self.training:
-            self.training_dtype = product_dtype(x)
         rotation = None
-        if arch.positions == "learned":
-            x = x + self.position_embedding(positions)
-        else:
-            rotation = rotation_at(positions, arch.d_rotary, arch.rope_theta, x.dtype)
+        if arch.positions == "rotary":
+            rotation = rotation_at(
+                positions, arch.d_rotary, arch.rope_theta, self.token_embedding.weight.dtype
+            )
+        all_ids = input_ids if cache is None else cache.remember("token_ids", input_ids)
         context = BatchContext(
             token_ids=input_ids,
             attention_mask=None if keep is None else keep[:, past:],
@@ -229,7 +191,12 @@ class CausalLM(BackendModule):
             rotation=rotation,
             visible=visible,
             cache=cache,
+            history=TokenHistory(all_ids, time, keep, document_ids),
         )
+
+        x = self._embed(context, positions)
+        if self.training:
+            self.training_dtype = product_dtype(x)
         x, routings = self._run_blocks(x, context)
         if cache is not None:
             cache.length += time
@@ -248,11 +215,21 @@ class CausalLM(BackendModule):
         if document_ids is not None and document_ids.shape != (len(input_ids), length):
             raise UserError(f"document_ids must be {[len(input_ids), length]}, not {[*document_ids.shape]}")
 
+    def _embed(self, context: BatchContext, positions: Tensor) -> Tensor:
+        table = self.token_embedding
+        x = table(context.token_ids, context) if isinstance(table, Embedding) else table(context.token_ids)
+        x = scaled(x, self.arch.embedding_multiplier)
+        return x + self.position_embedding(positions) if self.arch.positions == "learned" else x
+
     def _run_blocks(self, x: Tensor, context: BatchContext) -> tuple[Tensor, list[Routing]]:
+        looked_up = None
+        if self.arch.lookup is not None:
+            looked_up = self.lookup(self.lookup.rows_for(context)).to(x.dtype)  # [batch, time, d_model]
         routings: list[Routing] = []
         for block in self.blocks:
-            # Only a user's router reads it, and a block with more inputs costs more to compile and to shard.
-            previous = routings[-1] if routings and self.arch.has_own_router else None
+            if looked_up is not None:
+                x = x + looked_up
+            previous = routings[-1] if routings and self._passes_previous_routing else None
             if self.checkpoint_activations and torch.is_grad_enabled():
                 x, routing = checkpoint(block, x, context, previous, use_reentrant=False)
             else:

@@ -37,8 +37,8 @@ def require_allowed(what: str, class_path: str, allow: Sequence[str]) -> None:
 
 
 def check_allowed(arch: Architecture, allow: Sequence[str]) -> None:
-    if arch.moe is not None and arch.has_own_router:
-        require_allowed("router", arch.moe.router.class_path, allow)
+    for class_path, part in arch.own_classes.items():
+        require_allowed(part, class_path, allow)
 
 
 def load_model(
@@ -95,7 +95,7 @@ def _model_of_arch(checkpoint: Checkpoint, device: torch.device, backend: str) -
     model = skeleton(checkpoint.arch, backend)
     cure = "Use a machine with more" if device.type == "cpu" else "Use the CPU as the device"
     require_memory("this model", sum(weight.nbytes for weight in model.parameters()), device, cure)
-    if checkpoint.arch.has_own_router:  # it may hold state that only its constructor makes
+    if checkpoint.arch.own_classes:  # they may hold state that only their constructors make
         model = CausalLM(checkpoint.arch, backend, seed=0).to(device)
     else:
         checkpoint.check_fits(model)

@@ -32,9 +32,9 @@ def test_a_difference_far_into_the_context_fails_the_command(ours, theirs, tmp_p
     save(model, ByteTokenizer(), tmp_path / "run")
     theirs("llama").save_pretrained(tmp_path / "llama")
 
-    def attend(self, x, rotation, visible, cache):
+    def attend(self, x, context):
         window = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril().triu(-40)
-        return stock(self, x, rotation, window, cache)
+        return stock(self, x, context._replace(visible=window))
 
     monkeypatch.setattr(Attention, "attend", attend)
     for verb, source, *flags in (["export", "run"], ["import", "llama", "--tokenizer=byte"]):

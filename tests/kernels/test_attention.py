@@ -8,6 +8,7 @@ import torch
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.attention import Attention
 from moe_lightning.model.rotary import rotation_at
+from tests.contexts import context_for
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -34,9 +35,9 @@ def test_equals_the_reference_forward_and_backward(seed):
     grad = torch.randn_like(x)
 
     attention.backend = "reference"
-    expected = attention(x, rotation, None, None)
+    expected = attention(x, context_for(x, rotation))
     attention.backend = "auto"
-    actual = attention(x, rotation, None, None)
+    actual = attention(x, context_for(x, rotation))
 
     torch.testing.assert_close(actual, expected)
     leaves = [x, *attention.parameters()]

@@ -21,6 +21,7 @@ from moe_lightning.model.norms import RMSNorm
 from moe_lightning.model.rotary import rotation_at
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.training.optim.muon import MuonWithAdamW
+from tests.contexts import context_for
 from tests.kernels.test_experts import assert_near, gradients, problem, results, run_experts
 
 SETS = {"avx2": ["avx2"], "avx512": ["avx2", "avx512"]}.get(library.INSTRUCTIONS, [])
@@ -139,7 +140,8 @@ def attention_for(draw):
 
     def run(part, x, cache=None):
         positions = torch.arange(x.shape[1]) + (cache.length if cache else 0)
-        return part(x, rotation_at(positions, arch.d_rotary, 100.0, x.dtype) if rotary else None, None, cache)
+        rotation = rotation_at(positions, arch.d_rotary, 100.0, x.dtype) if rotary else None
+        return part(x, context_for(x, rotation, cache))
 
     return attention, run
 

@@ -119,7 +119,7 @@ def test_a_window_edited_into_the_source_acts(backend, tmp_path, monkeypatch):
     (tmp_path / "edited.py").write_text(source)
     spec = importlib.util.spec_from_file_location("edited", tmp_path / "edited.py")
     spec.loader.exec_module(edited := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr("moe_lightning.model.transformer.Attention", edited.Attention)
+    monkeypatch.setattr("moe_lightning.model.block.Attention", edited.Attention)
     assert_has_a_window_of_3(build(backend))
     with pytest.warns(SetupWarning, match=r"Attention\.attend has been edited"):
         build("auto")(IDS)
@@ -130,14 +130,16 @@ def test_a_window_edited_into_the_source_acts(backend, tmp_path, monkeypatch):
 def test_a_window_by_a_subclass_or_a_patch_acts(backend, how, monkeypatch):
     stock = Attention.attend
 
-    def attend(self, x, rotation, visible, cache):
-        return stock(self, x, rotation, torch.ones(20, 20, dtype=torch.bool).tril().triu(-2), cache)
+    def attend(self, qkv, context):
+        return stock(
+            self, qkv, context._replace(visible=torch.ones(20, 20, dtype=torch.bool).tril().triu(-2))
+        )
 
     if how == "patch":
         monkeypatch.setattr(Attention, "attend", attend)
     else:
         windowed = type("Windowed", (Attention,), {"attend": attend})
-        monkeypatch.setattr("moe_lightning.model.transformer.Attention", windowed)
+        monkeypatch.setattr("moe_lightning.model.block.Attention", windowed)
     assert_has_a_window_of_3(build(backend))
 
 

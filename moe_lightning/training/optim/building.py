@@ -7,8 +7,8 @@ from torch import nn
 
 from moe_lightning.config.optim import OWN_RATES, OptimConfig
 from moe_lightning.errors import require
+from moe_lightning.model.head import Head
 from moe_lightning.model.roles import parameter_roles
-from moe_lightning.model.transformer import Head
 from moe_lightning.training.optim.muon import MuonWithAdamW
 
 Rule = Literal["muon", "adamw", "adamw_without_decay"]
