@@ -1,5 +1,5 @@
 # GPT-2 small's shape with 8 experts: 508 M parameters, 168 M active. For a GPU, and a corpus of your own.
-# docs/configs.md lists the four faults of its reference implementation that are corrected here.
+# docs/reference/configs.md lists the four faults of its reference implementation that are corrected here.
 model:
   arch:
     vocab_size: 32000

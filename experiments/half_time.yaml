@@ -1,4 +1,5 @@
-# For `forecast`: can an MoE reach the best dense model's loss in half the time? docs/forecast.md has the command.
+# For `forecast`: can an MoE reach the best dense model's loss in half the time?
+# docs/results/forecasts.md has the command.
 title: Dense or MoE, on the clock
 base: quickstart
 arms:
