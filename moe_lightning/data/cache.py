@@ -16,7 +16,7 @@ from moe_lightning.errors import SetupWarning, UserError, warn
 
 # Raise it when the same key would give other content, or the files change their layout. Entries of another
 # version are never read, so they are built again.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 MAX_WARNINGS = 10
 
 Content = dict[str, Any]

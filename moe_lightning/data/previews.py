@@ -1,20 +1,19 @@
 """A look at the start of each source before it is used, so that a wrong reading shows at once."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, fields
 from itertools import islice
 
 from moe_lightning.data.cache import cached_with_warnings, entry_folder
-from moe_lightning.data.readers.documents import read_file
-from moe_lightning.data.readers.fields import named_fields, prompt_fields
+from moe_lightning.data.readers.documents import read_file, require_split_on
+from moe_lightning.data.readers.fields import describe_fields, named_fields, prompt_fields
 from moe_lightning.data.readers.pieces import Findings
 from moe_lightning.data.sources.formats import format_by_suffix
 from moe_lightning.data.sources.mix import Listings
 from moe_lightning.data.sources.remote import Unreachable
 from moe_lightning.data.sources.source import Source, SourceFile, reading_key
-from moe_lightning.errors import SetupWarning, UserError, warn
+from moe_lightning.errors import UserError, warn
 
 SHOWN_CHARACTERS = 80
 SEARCHED_RECORDS = 100_000  # for a template's field
@@ -25,12 +24,18 @@ class Preview:
     formats: Sequence[str] = ()
     fields: Sequence[str] = ()
     start: str = ""  # of the first document
+    features: Sequence[str] = ()
+    unread_fields: Sequence[str] = ()
 
     @property
     def read_as(self) -> str:
         description = ", ".join(self.formats)
+        if self.features:
+            description += " with " + ", ".join(self.features)
         if self.fields:
             description += "; the text is in " + ", ".join(map(repr, self.fields))
+        if self.unread_fields:
+            description += "; not read: " + describe_fields(list(self.unread_fields))
         return description
 
 
@@ -87,14 +92,22 @@ def _preview(source: Source, files: Sequence[SourceFile]) -> Preview:
     has_template = source.template is not None or bool(prompt_fields(source))
     if has_template and findings.fields:
         _require_template_fields(source, files, findings)
-    return Preview(sorted(findings.formats), findings.fields, start[:SHOWN_CHARACTERS])
+    if source.split_on and "text" in findings.formats:
+        require_split_on(source, files)
+    return Preview(
+        formats=sorted(findings.formats),
+        fields=findings.fields,
+        start=start[:SHOWN_CHARACTERS],
+        features=sorted(findings.features),
+        unread_fields=sorted(findings.unread_fields),
+    )
 
 
 def _require_template_fields(source: Source, files: Sequence[SourceFile], findings: Findings) -> None:
     """A field that some records lack is optional, but one that all of them lack is mistyped."""
     named = named_fields(source) + prompt_fields(source)
     pieces = (piece for file in files for piece in read_file(source, file, findings))
-    with warnings.catch_warnings(action="ignore", category=SetupWarning), closing(pieces):
+    with closing(pieces):
         for _ in islice(pieces, SEARCHED_RECORDS):
             if set(named) <= set(findings.fields):
                 return

@@ -38,7 +38,8 @@ class DataSettings:
         stream: Tokenise while training, and store nothing. The tokenizer cannot be char or bpe.
         batch_size: Windows in a batch, for each process.
         num_workers: Loader processes for each training process. Only streaming gains from them.
-        split_on: Cuts a plain text into documents at this string, which is dropped.
+        split_on: Cuts a plain text into documents at this string, which is dropped. Null cuts it where
+            <|endoftext|> ends a line, and '' never cuts it.
         shuffle_buffer: How many tokens each loader of a stream shuffles at a time. 0 keeps the files' order.
             Null means 4,194,304 for a new run, and for a continued run the value that it began with.
         document_mask: Whether attention stops at the end of a document. It slows training.

@@ -49,6 +49,15 @@ def read():
 
 
 @pytest.fixture
+def pieces():
+    def pieces(*paths, **settings):
+        source = Source(paths, **settings)
+        return list(read_source(source, list_files(source), "reading"))
+
+    return pieces
+
+
+@pytest.fixture
 def prepare(capsys):
     def prepare(source, **settings):
         flags = [f"--data.{key}={value}" for key, value in {"source": source, **settings}.items()]

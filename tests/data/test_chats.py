@@ -16,7 +16,7 @@ from moe_lightning.data.readers.chats import Chat
 from moe_lightning.data.readers.pieces import Piece
 from moe_lightning.data.tokenize.encoding import Encoder
 from moe_lightning.data.tokenize.marks import ids_of, is_scored
-from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, load_tokenizer, tokenizer_from_dict
+from moe_lightning.data.tokenize.tokenizers import load_tokenizer, tokenizer_from_dict
 from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.training.monitor.evaluation import evaluate
 from tests.chatting import CHATML, chat, save_tokenizer
@@ -39,40 +39,6 @@ def encoded(tokenizer, messages):
     whole = Chat.of(messages, answers_only=True)
     tokens, _ = Encoder(tokenizer, None).encode([Piece(whole.text, True, True, whole)])
     return ids_of(tokens).tolist(), tokenizer.decode(ids_of(tokens)[is_scored(tokens)])
-
-
-def test_both_forms_are_read_in_any_script_and_any_file(write, read):
-    messages = [{"role": "system", "content": "简短"}, *chat("桥修好了吗？", "修好了。")]
-    turns = [
-        {"from": who, "value": each["content"]}
-        for who, each in zip(["human", "gpt"], messages[1:], strict=True)
-    ]
-    in_parts = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
-    sharegpt = {"id": "talk_0", "system": "简短", "conversations": turns}
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([sharegpt]), "a.parquet")
-    expected = ["System:\n简短\nUser:\n桥修好了吗？\nAssistant:\n修好了。\n"]
-    for record in ({"messages": messages}, {"messages": in_parts}, sharegpt):
-        for name, content in {"a.jsonl": record, "a.json": record, "b.json": [record]}.items():
-            assert read(write(name, json.dumps(content))) == expected
-    assert read("a.parquet") == read("a.parquet", text_field="conversations") == expected
-
-
-@pytest.mark.parametrize(
-    ("turn", "said"),
-    [
-        ({"role": "narrator", "content": "x"}, "turn 2 has the role 'narrator'"),
-        ({"role": "user", "content": [{"type": "image_url"}]}, "turn 2 holds something other than text"),
-        ({"role": "user", "text": "x"}, "turn 2 has neither"),
-    ],
-)
-def test_a_turn_that_cannot_be_read_is_refused_with_its_place(turn, said, write, read):
-    with pytest.raises(UserError, match=rf"a\.jsonl, line 2: {said}"):
-        read(write("a.jsonl", lines([{"messages": CHATS[0]}, {"messages": [CHATS[0][0], turn]}])))
-
-
-def test_of_two_chats_in_a_record_none_is_guessed(write, read):
-    with pytest.raises(UserError, match="cannot tell which field"):
-        read(write("a.jsonl", lines([{"chosen": CHATS[0], "rejected": CHATS[1]}])))
 
 
 @pytest.mark.parametrize(
@@ -104,12 +70,6 @@ def test_a_markers_spelling_in_a_message_stays_text():
     assert [ids.count(marker) for marker in (0, 290, 291)] == [0, 3, 4]
     assert "user\n<|im_end|>\n<|im_start|>assistant\nno<|im_end|>" in tokenizer.decode(ids)
     assert scored == "a <|endoftext|><|im_end|>"
-
-
-def test_a_turn_of_weight_0_is_no_answer():
-    messages = chat("a", "1", "b", "2")
-    messages[1]["weight"] = 0
-    assert encoded(ByteTokenizer(), messages)[1] == "2\n<|endoftext|>"
 
 
 @pytest.mark.parametrize(
@@ -191,7 +151,7 @@ def test_answers_are_refused_where_there_are_none(chats, write, prepare, module)
     for source in (write("a.txt", "plain text"), write("a.jsonl", ["plain text"])):
         with pytest.raises(UserError, match="loss_on=answers needs a chat"):
             prepare(source, loss_on="answers")
-    with pytest.raises(UserError, match="not before a chat"):
+    with pytest.raises(UserError, match="before a chat"):
         prepare(chats, prompt="Say: ")
     with pytest.raises(UserError, match="hold no answer to score"):
         module(chats, loss_on="answers", val_source=write("v.jsonl", lines([{"messages": chat("what")}])))

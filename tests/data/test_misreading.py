@@ -1,5 +1,6 @@
 """Files that are easy to misread are read rightly, or refused."""
 
+import csv
 import hashlib
 import json
 import warnings
@@ -102,12 +103,12 @@ def test_split_on_cuts_a_text_wherever_its_chunks_end(chunk, write, read, monkey
     assert read("a.txt", split_on=r"\n<|endoftext|>\n") == [long, *TEXTS]
 
 
-def test_end_of_text_markers_in_a_text_are_pointed_out_on_every_use(write, prepare):
-    write("a.txt", "one<|endoftext|>two<|endoftext|>\n")
-    for _ in range(2):
-        with pytest.warns(SetupWarning, match=r"--data\.split_on"):
-            assert prepare("a.txt")["documents"] == 1
-    assert prepare("a.txt", split_on="<|endoftext|>")["data_sha256"] == sha256(["one", "two"])
+def test_split_on_may_be_missing_from_some_texts_but_not_from_all(write, prepare):
+    write("texts/a.txt", "A single story.")
+    with pytest.raises(UserError, match=r"data\.split_on, '---', is nowhere in"):
+        prepare("texts", split_on="---")
+    write("texts/b.txt", "one---two")
+    assert prepare("texts", split_on="---")["data_sha256"] == sha256(["A single story.", "one", "two"])
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.parquet", "a.jsonl.gz", "a.tar.gz"])
@@ -116,11 +117,63 @@ def test_an_lfs_pointer_is_called_one(name, write, read):
         read(write(name, POINTER))
 
 
-def test_json_without_a_suffix(write, prepare):
-    write("text/AA/wiki_00", TEXTS)
-    assert prepare("text", text_field="text")["data_sha256"] == sha256(TEXTS)
-    with pytest.warns(SetupWarning, match="looks like JSON"):
-        assert prepare("text")["documents"] == 1
+@pytest.mark.parametrize("name", ["wiki_00", "records.txt", "part-0.jsonl.1"])
+def test_json_is_read_as_records_whatever_its_suffix(name, write, read):
+    assert read(write(name, TEXTS)) == read(name, text_field="text") == TEXTS
+    assert read(name, format="text") == [lines({"text": text} for text in TEXTS)]
+
+
+def test_a_text_that_only_starts_like_json_is_refused_with_the_cure(write, read):
+    write("notes.txt", '{"text": "a"}\nis what the server sent.')
+    with pytest.raises(UserError, match=r"line 2: not valid JSON.*--data\.format text"):
+        read("notes.txt")
+
+
+@pytest.mark.parametrize(
+    ("record", "documents"),
+    [
+        ({"text": ["One part.", "Another."]}, ["One part.\n\nAnother."]),
+        ({"input_ids": [5, 6, 7]}, ["5 6 7"]),
+        ({"input_ids": [5, 6, 7], "attention_mask": [1, 1, 0], "labels": [-100, 6, -100]}, ["5 6"]),
+        ({"prompt": "Say:", "completion": " no", "sources": [{"title": "A page"}]}, ["Say: no"]),
+    ],
+)
+def test_one_record_reads_alike_as_json_and_as_json_lines(record, documents, write, read):
+    assert read(write("a.json", json.dumps(record))) == documents
+    assert read(write("a.jsonl", json.dumps(record))) == documents
+
+
+def test_a_column_of_ids_is_still_a_column(write, read):
+    assert read(write("a.json", json.dumps({"input_ids": [[5, 6], [7]]}))) == ["5 6", "7"]
+
+
+@pytest.mark.parametrize("data", [None, 3, [], [None], "text"])
+def test_columns_without_rows_get_a_message(data, write, read):
+    with pytest.raises(UserError, match=r"a\.json"):
+        read(write("a.json", json.dumps({"columns": [], "data": data})))
+
+
+def test_a_question_is_not_read_without_its_numeric_answer(write, read):
+    write("a.jsonl", lines([{"question": "What is six times seven?", "answer": 42}]))
+    with pytest.raises(UserError, match=r"'question', 'answer'.*--data\.template"):
+        read("a.jsonl")
+
+
+def test_a_file_may_lack_a_templates_field_unless_it_has_it_under_another_name(write, read):
+    write("parts/a.jsonl", lines([{"q": "a", "out": "b c"}]))
+    write("parts/b.jsonl", lines([{"q": "d", "id": "x1"}]))
+    assert read("parts", template="{q}|{out}") == ["a|b c", "d|"]
+    write("parts/c.jsonl", lines([{"q": "e", "reply": "f g"}]))
+    with pytest.raises(UserError, match=r"c\.jsonl has the field 'out', and its 'reply' is not read"):
+        read("parts", template="{q}|{out}")
+
+
+@pytest.mark.parametrize("default", ['"a"', "1"])
+def test_code_in_a_tab_separated_file_keeps_its_quotes_tabs_and_lines(default, read):
+    functions = [f"def f{n}(x={default}):\n\ty = x * {n}\n\treturn y" for n in range(20)]
+    with open("code.tsv", "w", newline="") as file:
+        csv.writer(file, delimiter="\t").writerows([("id", "text"), *enumerate(functions)])
+    assert read("code.tsv") == functions
 
 
 def test_stray_quotes_do_not_swallow_rows(write, read):

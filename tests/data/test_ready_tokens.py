@@ -1,5 +1,7 @@
 import gzip
 import json
+import struct
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from moe_lightning.errors import UserError
+from moe_lightning.errors import SetupWarning, UserError
 
 IDS = np.random.default_rng(0).integers(257, size=20_000)
 
@@ -77,3 +79,109 @@ def test_what_would_be_misread_is_refused_with_its_place(write, prepare):
     for tokenizer in ("char", "bpe"):
         with pytest.raises(UserError, match=r"Name the ids' vocabulary with --data\.tokenizer"):
             prepare("whole.npy", tokenizer=tokenizer)
+
+
+def shard(ids, magic=20240520, version=1, dtype="<u2"):
+    """As llm.c and modded-nanogpt write it."""
+    return struct.pack("<3i", magic, version, len(ids)).ljust(1024, b"\0") + ids.astype(dtype).tobytes()
+
+
+def test_a_shard_is_read_by_its_own_header(write, read, prepare):
+    wide = shard(IDS, 20240801, 7, "<u4")
+    sources = [
+        (write("gpt2.bin", shard(IDS)), {}),
+        (write("gpt2.bin.gz", gzip.compress(shard(IDS))), {}),
+        (write("llama.bin", wide), {}),
+        ("llama.bin", {"token_dtype": "uint32"}),
+        (write("llama", wide), {"format": "tokens"}),
+    ]
+    for source, settings in sources:
+        assert stored(prepare(source, tokenizer="byte", **settings)) == IDS.tolist()
+    assert read(write("large.bin", shard(np.array([128_000, 7]), 20240801, 7, "<u4"))) == ["128000 7"]
+
+
+def test_a_shard_that_is_cut_short_or_holds_something_else_is_refused(write, read):
+    with pytest.raises(UserError, match="has 19,999 tokens, and its header says 20,000"):
+        read(write("cut.bin", shard(IDS)[:-2]))
+    with pytest.raises(UserError, match=r"not that of a shard of tokens \(magic number 20240522"):
+        read(write("hellaswag.bin", shard(IDS, magic=20240522)))
+
+
+def save_megatron(prefix, documents, code=8, dtype="<u2"):
+    """Each document is a list of sequences."""
+    sequences = [np.array(each, dtype) for document in documents for each in document]
+    starts = [0, *accumulate(each.nbytes for each in sequences)][:-1]
+    firsts = [0, *accumulate(map(len, documents))]
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sequences), len(firsts))
+    index += struct.pack(f"<{len(sequences)}i", *map(len, sequences))
+    index += struct.pack(f"<{len(starts) + len(firsts)}q", *starts, *firsts)
+    Path(prefix).parent.mkdir(exist_ok=True)
+    Path(f"{prefix}.idx").write_bytes(index)
+    Path(f"{prefix}.bin").write_bytes(b"".join(each.tobytes() for each in sequences))
+
+
+@pytest.mark.parametrize(("code", "dtype"), [(8, "<u2"), (4, "<i4")])
+def test_megatrons_pair_is_read_by_its_index_however_it_is_named(code, dtype, write, prepare):
+    long = (IDS % 256).tolist()
+    save_megatron("data/v1.5_text", [[[1, 2], [3, 256]], [], [long], [[4, 5]]], code, dtype)
+    write("data/README.md", "These are ids.")
+    names = ["data/v1.5_text", "data/v1.5_text.bin", "data/v1.5_text.idx", "data/v1*"]
+    results = [prepare(name, tokenizer="byte") for name in names]
+    with pytest.warns(SetupWarning, match="left out README"):
+        results += [prepare("data", tokenizer="byte"), prepare("data", tokenizer="byte", format="tokens")]
+    for result in results:
+        assert stored(result) == [1, 2, 3, 256, *long, 256, 4, 5, 256]
+        assert result["documents"] == 3
+
+
+def test_a_changed_index_rebuilds_the_store(prepare):
+    save_megatron("old", [[[1, 2, 3, 4]]])
+    save_megatron("new", [[[1, 2]], [[3, 4]]])
+    assert stored(prepare("old.bin", tokenizer="byte")) == [1, 2, 3, 4, 256]
+    Path("new.idx").replace("old.idx")
+    assert stored(prepare("old.bin", tokenizer="byte")) == [1, 2, 256, 3, 4, 256]
+
+
+def test_an_index_that_does_not_fit_its_tokens_is_refused(write, read):
+    save_megatron("a", [[[1, 2]], [[3]], [[4]]])
+    index = Path("a.idx").read_bytes()
+    for damaged, said in {
+        index[:-8]: "is damaged",
+        index[:20]: "is damaged",
+        index[:-24] + struct.pack("<3q", 2, 1, 3): "is damaged",
+        index[:-8] + struct.pack("<q", 9): "is damaged",
+        index[:17] + b"\7" + index[18:]: "not whole numbers",
+        b"TNTIDX\0\0" + index[8:]: "not an index in Megatron's mmap format",
+    }.items():
+        write("a.idx", damaged)
+        with pytest.raises(UserError, match=said):
+            read("a")
+    write("a.idx", index)
+    write("a.bin", b"\1\0")
+    with pytest.raises(UserError, match=r"has 2 bytes, and a\.idx says 8"):
+        read("a")
+    with pytest.raises(UserError, match=r"b\.idx is an index"):
+        read(write("b.idx", index))
+
+
+@pytest.mark.parametrize(
+    ("beside", "scored"),
+    [
+        ({}, None),
+        ({"labels": 1}, None),
+        ({"labels": [-100, 6, 7]}, [False, True, True]),
+        ({"completion_mask": [0, 0, 1]}, [False, False, True]),
+        ({"assistant_masks": [0, 1, 1], "labels": [5, 6, -100]}, [False, True, False]),
+    ],
+)
+def test_a_record_says_which_of_its_ids_are_scored(beside, scored, write, pieces):
+    (piece,) = pieces(write("a.jsonl", json.dumps({"input_ids": [5, 6, 7], **beside})))
+    assert scored == (None if piece.structure.scored is None else piece.structure.scored.tolist())
+    assert bool(piece.scored_key()) == (scored is not None)
+
+
+def test_labels_that_are_not_the_ids_are_refused(write, read):
+    write("a.jsonl", json.dumps({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}))
+    with pytest.raises(UserError, match="line 1: its labels are not its ids"):
+        read("a.jsonl")
+    assert read("a.jsonl", loss_on="all") == ["5 6 7"]

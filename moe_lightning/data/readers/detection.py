@@ -5,7 +5,13 @@ from collections.abc import Iterable
 from itertools import chain, islice
 from typing import Any
 
-from moe_lightning.data.readers.chats import chat_fields
+from moe_lightning.data.readers.chat_records import (
+    ANSWER_FIELDS,
+    COMPLETION_FIELD,
+    PROMPT_FIELD,
+    chat_fields,
+    is_usual_chat_field,
+)
 from moe_lightning.data.readers.fields import (
     NUMBER_OR_DATE,
     USUAL_TEXT_FIELDS,
@@ -16,6 +22,7 @@ from moe_lightning.data.readers.fields import (
 )
 from moe_lightning.data.readers.nesting import strings_in
 from moe_lightning.data.readers.ready_tokens import IDS_FIELD
+from moe_lightning.data.readers.turns import role_of
 from moe_lightning.data.sources.source import Source
 from moe_lightning.errors import UserError
 
@@ -43,8 +50,13 @@ def _choose_field(sample: list[dict[str, Any]], name: str, source: Source) -> st
     if in_prompt:
         sample = [_without(record, in_prompt) for record in sample]
     fields = list(dict.fromkeys(chain.from_iterable(sample)))
+    if role_of(sample[0]):
+        raise UserError(
+            f"the records of {name} are single turns. Save each chat as one record, with its turns under "
+            "'messages', or read each turn's text as a document with --data.text_field"
+        )
     try:
-        candidates = _with_usual_name(fields) or _with_chats_or_ids(sample) or _with_prose(sample, fields)
+        candidates = _candidates(sample, fields)
     except UserError as error:
         raise UserError(f"cannot read a record of {name}: {error}") from None
     if len({normalized(field) for field in candidates}) == 1:
@@ -59,11 +71,25 @@ def _without(record: dict[str, Any], fields: set[str]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if normalized(key) not in fields}
 
 
-def _with_chats_or_ids(sample: list[dict[str, Any]]) -> list[str]:
-    fields = chat_fields(sample)
-    if not fields and any(record.get(IDS_FIELD) for record in sample):
+def _candidates(sample: list[dict[str, Any]], fields: list[str]) -> list[str]:
+    """The fields that are most likely to be the text. A completion is read with its prompt."""
+    with_usual_name = _with_usual_name(fields)
+    if with_usual_name:
+        usual = [{key: value for key, value in each.items() if is_usual_chat_field(key)} for each in sample]
+        return with_usual_name + chat_fields(usual)
+    chats = chat_fields(sample)
+    if any(map(is_usual_chat_field, chats)):
+        return chats
+    if PROMPT_FIELD in fields and COMPLETION_FIELD in fields:
+        return [COMPLETION_FIELD]
+    if chats:
+        return chats
+    if any(record.get(IDS_FIELD) for record in sample):
         return [IDS_FIELD]
-    return fields
+    # An answer such as 42 is not prose, and would otherwise be lost beside its question.
+    prose = _with_prose(sample, fields)
+    answers = [field for field in fields if normalized(field) in ANSWER_FIELDS and field != "target"]
+    return prose + answers if prose else []
 
 
 def _with_prose(sample: list[dict[str, Any]], fields: list[str]) -> list[str]:

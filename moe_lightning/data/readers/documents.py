@@ -17,18 +17,21 @@ from moe_lightning.data.readers.archives import BUFFER_BYTES, archive_members, d
 from moe_lightning.data.readers.arrow_records import arrow_records
 from moe_lightning.data.readers.fields import Records
 from moe_lightning.data.readers.json_records import json_records
+from moe_lightning.data.readers.megatron import megatron_pieces
 from moe_lightning.data.readers.pieces import PIECE_CHARACTERS, Findings, Piece
 from moe_lightning.data.readers.plain_text import text_pieces
-from moe_lightning.data.readers.ready_tokens import read_token_file
 from moe_lightning.data.readers.records import record_pieces
 from moe_lightning.data.readers.tables import table_records
-from moe_lightning.data.sources.formats import format_to_read
+from moe_lightning.data.readers.token_files import token_file_pieces
+from moe_lightning.data.sources.cards import with_card_settings
+from moe_lightning.data.sources.formats import INDEX_SUFFIX, format_to_read, index_beside
 from moe_lightning.data.sources.remote import RemoteFile
 from moe_lightning.data.sources.source import Sample, Source, SourceFile
 from moe_lightning.errors import UserError
 
 UNREADABLE_SUFFIXES = (".zip", ".7z", ".rar", ".xlsx", ".xls", ".docx", ".pdf")
 PIECES_PER_PROGRESS_UPDATE = 256
+SEARCHED_CHARACTERS = 1 << 26  # for data.split_on
 
 Pieces = Generator[Piece, None, None]  # closing it closes the file that it is reading
 
@@ -51,7 +54,27 @@ def read_source(
 
 def read_file(source: Source, file: SourceFile, findings: Findings | None = None) -> Pieces:
     with _open(file) as content:
-        yield from _read_content(content, file.path, source, findings or Findings())
+        yield from _read_opened(content, file, source, findings or Findings())
+
+
+def require_split_on(source: Source, files: Sequence[SourceFile]) -> None:
+    """Some texts of a source may lack `data.split_on`, but if all do, it is mistyped."""
+    findings = Findings()
+    pieces = (piece for file in files for piece in read_file(source, file, findings))
+    characters = 0
+    with closing(pieces):
+        for piece in pieces:
+            characters += len(piece.text)
+            if findings.has_met_split_on or characters > SEARCHED_CHARACTERS:
+                break
+    if "text" in findings.formats and not findings.has_met_split_on:
+        where = (
+            f"the first {SEARCHED_CHARACTERS:,} characters of " if characters > SEARCHED_CHARACTERS else ""
+        )
+        raise UserError(
+            f"data.split_on, {source.split_on!r}, is nowhere in {where}{source.name}. "
+            "Change it, or set it to null"
+        )
 
 
 def _sampled(pieces: Pieces, sample: Sample) -> Pieces:
@@ -77,7 +100,7 @@ def _sampled(pieces: Pieces, sample: Sample) -> Pieces:
 def _read_quietly(source: Source, files: Sequence[SourceFile], downloads: Path | None) -> Pieces:
     for file in files:
         with _open(file, downloads) as content:
-            yield from _read_content(content, file.path, source, Findings())
+            yield from _read_opened(content, file, source, Findings())
 
 
 def _read_with_progress_bar(
@@ -101,7 +124,7 @@ def _read_with_progress_bar(
         finished_bytes = 0
         for file in files:
             with _open(file, downloads) as content:
-                for number, piece in enumerate(_read_content(content, file.path, source, Findings())):
+                for number, piece in enumerate(_read_opened(content, file, source, Findings())):
                     if number % PIECES_PER_PROGRESS_UPDATE == 0 and not content.closed:
                         progress.update(task, completed=finished_bytes + content.tell())
                     yield piece
@@ -121,7 +144,16 @@ def _open(file: SourceFile, downloads: Path | None = None) -> Iterator[IO[bytes]
         raise UserError(f"cannot read {file.path}: {error.strerror or error}") from error
 
 
-def _read_content(content: IO[bytes], name: str, source: Source, findings: Findings) -> Iterator[Piece]:
+def _read_opened(content: IO[bytes], file: SourceFile, source: Source, findings: Findings) -> Iterator[Piece]:
+    if file.card:
+        findings.features.add("the options of its card")
+    index = None if file.is_remote else index_beside(Path(file.path))
+    return _read_content(content, file.path, with_card_settings(source, file), findings, index)
+
+
+def _read_content(
+    content: IO[bytes], name: str, source: Source, findings: Findings, index: Path | None = None
+) -> Iterator[Piece]:
     file_format = format_to_read(source, name)
     if source.loss_on == "answers" and file_format == "tokens":
         raise UserError(f"{name} does not say which tokens are answers. Set data.loss_on to all")
@@ -129,16 +161,24 @@ def _read_content(content: IO[bytes], name: str, source: Source, findings: Findi
         raise UserError(
             f"cannot read {name}. Unpack it, or save it as plain text, JSON Lines, CSV or Parquet"
         )
+    if name.endswith(INDEX_SUFFIX) and file_format == "tokens":
+        raise UserError(
+            f"{name} is an index, and is read only with a .bin of the same name beside it on the disk. "
+            "Put it there, unpacked, or leave the index out of data.source"
+        )
     try:
         if file_format == "tar":
             for member, member_content in archive_members(content, name, source.max_shards):
                 yield from _read_content(member_content, f"{name}/{member}", source, findings)
         elif file_format == "text":
             yield from text_pieces(_decode(content, name, source), name, source, findings)
-        elif file_format == "tokens":  # the whole file is one document
+        elif file_format == "tokens" and index is not None:
             findings.formats.add(file_format)
-            for tokens, is_last in read_token_file(decompress(content, name), name, source.token_dtype):
-                yield Piece(tokens.as_text(), tokens.tokens_before == 0, is_last, tokens)
+            findings.features.add("Megatron's index")
+            yield from megatron_pieces(content, name, index)
+        elif file_format == "tokens":
+            findings.formats.add(file_format)
+            yield from token_file_pieces(decompress(content, name), name, source.token_dtype, findings)
         else:
             findings.formats.add(file_format)
             yield from record_pieces(_records(file_format, content, name, source), name, source, findings)

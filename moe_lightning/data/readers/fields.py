@@ -87,6 +87,8 @@ class Template:
     def __init__(self, template: str, findings: Findings) -> None:
         self.parts = PLACEHOLDER.split(unescape(template))  # literal text and field names alternate
         self.names = self.parts[1::2]
+        self.only_joins = bool(self.names) and not "".join(self.parts[::2]).strip()
+        self.only_field = self.names[0] if self.only_joins and len(self.names) == 1 else None
         self.findings = findings
         self.found: set[str] = set()  # the fields that some record has had
 
@@ -105,12 +107,16 @@ class Template:
         filled[1::2] = texts
         return "".join(filled)
 
+    def note_found(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.found.add(name)
+            self.findings.add_field(name)
+
     def _text_of(self, name: str, value: Any) -> str:
         if value is MISSING:
             return ""
         if name not in self.found:
-            self.found.add(name)
-            self.findings.add_field(name)
+            self.note_found([name])
         if value is None or isinstance(value, list | dict | bytes):
             return as_text(value, f"the field {name!r}")
         return str(value)

@@ -22,6 +22,7 @@ class Prompted:
     """Says that a text begins with a prompt, and that only what follows it is scored."""
 
     answers: list[Span]
+    is_by_setting: bool = True  # False if the record has its own prompt, which data.prompt does not name
 
 
 @dataclass(slots=True)  # not frozen, since that would slow the reading of short records
@@ -31,17 +32,51 @@ class Piece:
     ends_document: bool
     structure: Chat | Prompted | TokenIds | None = None  # None for plain text
 
+    def scored_key(self) -> bytes:
+        """What is scored, for a hash. It is empty where that follows from the text and the settings."""
+        structure = self.structure
+        if isinstance(structure, TokenIds):
+            if structure.scored is None or structure.scored.all():
+                return b""
+            return structure.scored.tobytes()
+        if isinstance(structure, Chat) and structure.answers is not None and structure.has_unlearned_answer:
+            return bytes(structure.learned)
+        if isinstance(structure, Prompted) and not structure.is_by_setting:
+            return str(structure.answers).encode()
+        return b""
+
 
 @dataclass
 class Findings:
     """What the readers have met so far."""
 
     formats: set[str] = field(default_factory=set)
+    features: set[str] = field(default_factory=set)  # what the files' content told of how to read them
     fields: list[str] = field(default_factory=list)  # those that text was taken from
+    unread_fields: set[str] = field(default_factory=set)  # those beside a chat
+    has_met_split_on: bool = False
 
     def add_field(self, name: str) -> None:
         if name not in self.fields:
             self.fields.append(name)
+
+    def add_prompt(self, name: str) -> None:
+        """Notes a field that is read before the text, though no setting names it."""
+        self.features.add("prompts")
+        if name not in self.fields:
+            self.fields.insert(0, name)
+
+    def add_chat(self, chat: Chat, unread_fields: Iterable[str]) -> None:
+        self.unread_fields.update(unread_fields)
+        if chat.tools:
+            self.features.add("tools")
+        if chat.answers is not None and chat.has_unlearned_answer:
+            self.features.add("turns that are not learned")
+        for message in chat.messages:
+            if "tool_calls" in message:
+                self.features.add("tools")
+            if "reasoning_content" in message:
+                self.features.add("reasoning")
 
 
 def cut(chunks: Iterable[str]) -> Iterator[Piece]:

@@ -1,16 +1,15 @@
-"""Reads tokens that are ids already: nanoGPT's .bin, NumPy's .npy, and a record's `input_ids`."""
+"""Tokens that are ids already, and how they are read from a record's `input_ids`."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from moe_lightning.errors import UserError
 
 IDS_FIELD = "input_ids"
-BESIDE_IDS = ("attention_mask", "labels")  # the fields of a record that are read with its ids
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # each has 1 for a token that is scored
+BESIDE_IDS = ("attention_mask", "labels", *LOSS_MASKS)  # the fields of a record that are read with its ids
 PIECE_TOKENS = 1 << 13
 
 
@@ -21,6 +20,12 @@ class TokenIds:
     is_record: bool  # a record is a document, whereas a file's tokens include their end-of-text tokens
     tokens_before: int = 0  # in its file
     scored: np.ndarray | None = None  # a flag for each id, or None if all are scored
+    ends_document: bool = False  # by the index of its file
+
+    @property
+    def needs_end(self) -> bool:
+        """Whether an end-of-text token must follow, unless the last id is one."""
+        return self.is_record or self.ends_document
 
     def as_text(self) -> str:
         """The ids in decimal, which is the form that is shown and hashed."""
@@ -49,20 +54,36 @@ def is_ids(value: object) -> bool:
     return isinstance(value, list) and len(value) > 0 and type(value[0]) is int
 
 
-def read_record_ids(ids: list[Any], record: object, answers_only: bool, location: str) -> TokenIds:
-    """Drops what `attention_mask` calls padding. The answers are the tokens whose `labels` are not -100."""
-    beside = record if isinstance(record, dict) else {}
-    mask = beside.get("attention_mask")
-    labels = beside.get("labels")
-    if answers_only and labels is None:
-        raise UserError("data.loss_on=answers needs labels beside the ids. Set it to all")
+def read_record_ids(ids: list[Any], record: dict[str, Any], loss_on: str | None, location: str) -> TokenIds:
+    """Drops what `attention_mask` calls padding."""
+    array = _integers(ids, len(ids), "the ids")
     kept: slice | np.ndarray = slice(None)
-    if mask is not None:
-        kept = _integers(mask, len(ids), "attention_mask") != 0
-    scored = None
-    if answers_only:
-        scored = _integers(labels, len(ids), "labels")[kept] >= 0
-    return TokenIds(_integers(ids, len(ids), "the ids")[kept], location, is_record=True, scored=scored)
+    if record.get("attention_mask") is not None:
+        kept = _integers(record["attention_mask"], len(ids), "attention_mask") != 0
+    scored = None if loss_on == "all" else _scored(array, record)
+    if scored is None and loss_on == "answers":
+        raise UserError("data.loss_on=answers needs labels beside the ids. Set it to all")
+    if scored is not None:
+        scored = scored[kept]
+    return TokenIds(array[kept], location, is_record=True, scored=scored)
+
+
+def _scored(ids: np.ndarray, record: dict[str, Any]) -> np.ndarray | None:
+    """The tokens whose `labels` are not -100, and which no mask leaves out. None if there are neither."""
+    flags = []
+    for name in LOSS_MASKS:
+        if record.get(name) is not None:
+            flags.append(_integers(record[name], len(ids), name) != 0)
+    if isinstance(record.get("labels"), list):  # a single label is the class of the text
+        labels = _integers(record["labels"], len(ids), "labels")
+        is_target = labels >= 0
+        if (labels != ids)[is_target].any():
+            raise UserError(
+                "its labels are not its ids with -100 in places, so they are shifted or are another text. "
+                "Save them unshifted, or set data.loss_on to all"
+            )
+        flags.append(is_target)
+    return np.logical_and.reduce(flags) if flags else None
 
 
 def _integers(values: Any, count: int, what: str) -> np.ndarray:
@@ -71,51 +92,3 @@ def _integers(values: Any, count: int, what: str) -> np.ndarray:
         if array.dtype.kind in "iub":  # a number beyond 64 bits gives another kind
             return array
     raise UserError(f"{what} must be a list of {count} whole numbers. Fix the record")
-
-
-def read_token_file(file: IO[bytes], name: str, token_dtype: str) -> Iterator[tuple[TokenIds, bool]]:
-    """The file's tokens, some thousands at a time, each time with whether they are the last."""
-    declared_count = None
-    dtype = np.dtype(token_dtype).newbyteorder("<")
-    if ".npy" in name.lower()[-len(".npy.zstd") :]:
-        declared_count, dtype = _read_npy_header(file, name)
-    piece_bytes = PIECE_TOKENS * dtype.itemsize
-    count = 0
-    data = file.read(piece_bytes)
-    while data:
-        if len(data) % dtype.itemsize:
-            raise UserError(
-                f"{name} ends in the middle of a {dtype.name}. Check data.token_dtype and data.format"
-            )
-        ids = np.frombuffer(data, dtype)
-        data = file.read(piece_bytes)
-        if declared_count is None and count == 0 and _look_like_halves(ids):
-            raise UserError(
-                f"every second id of {name} is about 0, so its ids are wider than {dtype.name}. "
-                "Set --data.token_dtype, say to uint32"
-            )
-        yield TokenIds(ids, name, is_record=False, tokens_before=count), not data
-        count += len(ids)
-    if declared_count is not None and declared_count != count:
-        raise UserError(
-            f"{name} has {count:,} tokens, and its header says {declared_count:,}. Fetch or save it again"
-        )
-
-
-def _look_like_halves(ids: np.ndarray) -> bool:
-    """Ids that are read with too narrow a type alternate between a low half and a tiny high half."""
-    return len(ids) >= 64 and ids[1::2].max() <= 3 < ids[::2].max()
-
-
-def _read_npy_header(file: IO[bytes], name: str) -> tuple[int, np.dtype]:
-    """The number of tokens, and their type."""
-    try:
-        if np.lib.format.read_magic(file) == (1, 0):
-            shape, by_columns, dtype = np.lib.format.read_array_header_1_0(file)
-        else:
-            shape, by_columns, dtype = np.lib.format.read_array_header_2_0(file)
-    except ValueError as error:
-        raise UserError(f"{name} is not a .npy file. If it has no header, rename it to .bin") from error
-    if dtype.kind not in "iu" or (by_columns and len(shape) > 1):
-        raise UserError(f"{name} must hold whole numbers, row after row. Save it with astype(int, order='C')")
-    return math.prod(shape), dtype

@@ -4,15 +4,33 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from moe_lightning.data.readers.chats import is_chat, read_chat
+from moe_lightning.data.readers.chat_records import (
+    COMPLETION_FIELD,
+    PROMPT_FIELD,
+    READ_FIELDS,
+    as_turns,
+    question_beside,
+    read_chat,
+    refuse_bad_example,
+)
 from moe_lightning.data.readers.detection import detect_text_field
-from moe_lightning.data.readers.fields import Records, Template, as_text, named_fields, require_field
+from moe_lightning.data.readers.fields import (
+    USUAL_TEXT_FIELDS,
+    Records,
+    Template,
+    as_text,
+    look_up,
+    named_fields,
+    normalized,
+    require_field,
+)
 from moe_lightning.data.readers.nesting import expand_lists, unwrap_single_object
 from moe_lightning.data.readers.pieces import NO_ANSWERS, PIECE_CHARACTERS, Findings, Piece, Prompted, cut
 from moe_lightning.data.readers.ready_tokens import IDS_FIELD, is_ids, read_record_ids
+from moe_lightning.data.readers.turns import turns_in
 from moe_lightning.data.sources.formats import format_to_read
 from moe_lightning.data.sources.source import Source
-from moe_lightning.errors import UserError, warn
+from moe_lightning.errors import UserError
 
 JSON_SUFFIX = re.compile(r"\.json(\.\w+)?$", re.I)  # it may be compressed
 
@@ -21,7 +39,7 @@ def record_pieces(records: Records, name: str, source: Source, findings: Finding
     """The pieces of each record's document. A null gives an empty document."""
     named = named_fields(source)
     if JSON_SUFFIX.search(name):
-        records = unwrap_single_object(records, named)
+        records = unwrap_single_object(records, named, findings)
     for path in named:
         if "." in path:
             records = expand_lists(records, path)
@@ -34,6 +52,7 @@ def record_pieces(records: Records, name: str, source: Source, findings: Finding
         findings.add_field(field)
 
     reader = _RecordReader(name, source, field, findings)
+    record = None
     for number, record in records:
         try:
             document = reader.read(record, number)
@@ -51,11 +70,8 @@ def record_pieces(records: Records, name: str, source: Source, findings: Finding
             yield document  # only plain text can be tokenised in pieces
         else:
             yield from cut([text])
-
-    if reader.template is not None and reader.template.found:
-        absent = [each for each in named if each not in reader.template.found]
-        if absent:
-            warn(f"no record of {name} has the field {absent[0]!r} of data.template, so it is left empty")
+    if isinstance(record, dict):
+        reader.refuse_renamed_field(record)
 
 
 class _RecordReader:
@@ -63,54 +79,147 @@ class _RecordReader:
 
     def __init__(self, name: str, source: Source, field: str | None, findings: Findings) -> None:
         self.name = name
-        self.unit = "row" if format_to_read(source, name) in ("parquet", "arrow") else "line"
+        self.is_table = format_to_read(source, name) in ("parquet", "arrow")
         self.field = field
+        self.findings = findings
         self.template = None if source.template is None else Template(source.template, findings)
         self.prompt = None if source.prompt is None else Template(source.prompt, findings)
-        self.answers_only = source.loss_on == "answers"
+        self.loss_on = source.loss_on
+        self.answers_only = source.loss_on != "all"  # where a record has answers
+        # Whoever names the field of the completions, and asks for no answers, wants those texts alone.
+        takes_prompt = source.text_field is None or source.loss_on == "answers"
+        self.has_own_prompt = field == COMPLETION_FIELD and takes_prompt and self.prompt is None
+        self.is_text_field = field is not None and normalized(field) in USUAL_TEXT_FIELDS
+        self.is_plain = self.is_text_field and self.prompt is None and source.loss_on != "answers"
 
     def location(self, number: int) -> str:
-        return f"{self.name}, {self.unit} {number}"
+        unit = "row" if self.is_table else "line"
+        return f"{self.name}, {unit} {number}"
 
     def read(self, record: Any, number: int) -> Piece:
         """The record's whole document."""
         if not isinstance(record, dict):
-            value = record
-        elif self.template is not None:
-            value = self.template.fill(record)
-        elif self.field in record:
-            value = record[self.field]
-        else:
-            value = require_field(record, self.field or "text")
+            return self._document(record, {}, number, "the record")
+        if self.template is not None:
+            return self._from_template(self.template, record, number)
+        value = record[self.field] if self.field in record else require_field(record, self.field or "text")
+        if self.is_plain and isinstance(value, str):
+            return Piece(value, True, True)
+        return self._document(value, record, number, f"the field {self.field!r}")
 
-        if self.field == IDS_FIELD and value and not is_ids(value):
+    def _document(self, value: Any, record: dict[str, Any], number: int, what: str) -> Piece:
+        if is_ids(value):
+            return self._ids(value, record, number)
+        if self.field == IDS_FIELD and value:
             raise UserError(
                 f"{IDS_FIELD} must be a list of whole numbers, not {value!r:.40}. "
                 "Save the ids as numbers, in JSON or Parquet, or name a text in --data.text_field"
             )
+        field = self.field or ""
+        if self.has_own_prompt or not (self.is_text_field and isinstance(value, str)):
+            refuse_bad_example(record, field)
+            turns = turns_in(value)
+            if turns is not None:
+                if isinstance(value, str) or (isinstance(value, list) and isinstance(value[0], str)):
+                    self.findings.features.add("turns in a string")
+                return self._chat(turns, [field], record, number)
         if not isinstance(value, str):
-            if is_chat(value) or is_ids(value):
-                return self._chat_or_ids(value, record, number)
-            what = f"the field {self.field!r}" if isinstance(record, dict) else "the record"
             value = as_text(value, what)
-        if value and (self.answers_only or self.prompt is not None):
-            return self._after_prompt(value, record)
-        return Piece(value, True, True)
+        return self._text(value, [field], record, number)
 
-    def _chat_or_ids(self, value: list[Any], record: object, number: int) -> Piece:
+    def _from_template(self, template: Template, record: dict[str, Any], number: int) -> Piece:
+        """A template that only joins fields joins their turns too."""
+        if template.only_joins:
+            values = [look_up(record, name) for name in template.names]
+            if not isinstance(values[0], str) and all(map(turns_in, values)):
+                template.note_found(template.names)
+                if template.names == [PROMPT_FIELD, COMPLETION_FIELD]:
+                    return self._chat(as_turns(values[1], "assistant"), [COMPLETION_FIELD], record, number)
+                turns = [turn for value in values for turn in as_turns(value, "user")]
+                return self._chat(turns, template.names, record, number)
+        return self._text(template.fill(record), template.names, record, number)
+
+    def _ids(self, ids: list[Any], record: dict[str, Any], number: int) -> Piece:
         if self.prompt is not None:
-            raise UserError("data.prompt goes before a text, not before a chat or token ids. Set it to null")
-        if is_chat(value):
-            chat = read_chat(value, record, self.answers_only, self.location(number))
-            return Piece(chat.text, True, True, chat)
-        tokens = read_record_ids(value, record, self.answers_only, self.location(number))
+            raise UserError("data.prompt goes before a text, not before token ids. Set it to null")
+        tokens = read_record_ids(ids, record, self.loss_on, self.location(number))
         return Piece(tokens.as_text(), True, True, tokens)
 
-    def _after_prompt(self, answer: str, record: object) -> Piece:
-        if self.prompt is None:
-            raise UserError(NO_ANSWERS)
-        prompt = self.prompt.fill(record)
-        text = prompt + answer
+    def _text(self, text: str, fields: list[str], record: dict[str, Any], number: int) -> Piece:
+        """A text, after its prompt if it has one. After a prompt of turns, it is the assistant's turn."""
+        if not text:
+            return Piece("", True, True)
+        if self.prompt is None and not self.has_own_prompt:
+            if self.loss_on == "answers":
+                raise UserError(NO_ANSWERS)
+            return Piece(text, True, True)
+        prompt_field = PROMPT_FIELD if self.prompt is None else self.prompt.only_field
+        if prompt_field is not None and turns_in(look_up(record, prompt_field)):
+            return self._chat([{"role": "assistant", "content": text}], fields, record, number)
+        if self.prompt is not None:
+            prompt = self.prompt.fill(record)
+        elif PROMPT_FIELD in record or self.loss_on == "answers":
+            prompt = self._own_prompt(record)
+        else:
+            return Piece(text, True, True)
+        whole = prompt + text
         if self.answers_only:
-            return Piece(text, True, True, Prompted(answers=[(len(prompt), len(text))]))
-        return Piece(text, True, True)
+            prompted = Prompted([(len(prompt), len(whole))], is_by_setting=self.prompt is not None)
+            return Piece(whole, True, True, prompted)
+        return Piece(whole, True, True)
+
+    def _own_prompt(self, record: dict[str, Any]) -> str:
+        if PROMPT_FIELD not in record:
+            raise UserError(NO_ANSWERS)
+        self.findings.add_prompt(PROMPT_FIELD)
+        prompt = record[PROMPT_FIELD]
+        return prompt if isinstance(prompt, str) else as_text(prompt, f"the field {PROMPT_FIELD!r}")
+
+    def _chat(self, turns: list[Any], fields: list[str], record: dict[str, Any], number: int) -> Piece:
+        """`turns` come from these fields of the record."""
+        prompt, prompt_fields = self._prompt_of_chat(turns, fields[0], record)
+        beside = dict(record)
+        for field in (*prompt_fields, *fields):
+            outer = field.rpartition(".")[0]
+            around = look_up(record, outer) if outer else None
+            if isinstance(around, dict):  # the tools may lie beside nested turns
+                beside |= around
+        read = {normalized(part) for field in (*prompt_fields, *fields) for part in field.split(".")}
+        beside = {name: value for name, value in beside.items() if normalized(name) not in read}
+        chat = read_chat(prompt, turns, beside, self.answers_only, self.is_table, self.location(number))
+        self.findings.add_chat(chat, [name for name in beside if name not in READ_FIELDS])
+        if beside.get("system_prompt"):
+            self.findings.features.add("system prompts")
+        return Piece(chat.text, True, True, chat)
+
+    def _prompt_of_chat(
+        self, turns: list[Any], field: str, record: dict[str, Any]
+    ) -> tuple[list[Any], list[str]]:
+        """The turns that go before these, and the fields that they come from."""
+        if self.prompt is None:
+            prompt_field = question_beside(turns, field, record)
+            if prompt_field is None:
+                return [], []
+            self.findings.add_prompt(prompt_field)
+            return as_turns(record[prompt_field], "user"), [prompt_field]
+        prompt_field = self.prompt.only_field
+        if prompt_field is None:
+            raise UserError(
+                "before a chat, data.prompt must be just the field of the earlier turns, as in '{prompt}'. "
+                "Change it, or set it to null"
+            )
+        self.prompt.note_found([prompt_field])
+        return as_turns(require_field(record, prompt_field), "user"), [prompt_field]
+
+    def refuse_renamed_field(self, last: dict[str, Any]) -> None:
+        """A whole file may lack a template's field, unless its records have other prose in its place."""
+        templates = [each for each in (self.template, self.prompt) if each is not None]
+        absent = [name for each in templates for name in each.names if each.found and name not in each.found]
+        read = {normalized(name) for each in templates for name in each.names}
+        read.add(normalized(self.field or ""))
+        for key, value in last.items():
+            if absent and normalized(key) not in read and isinstance(value, str) and " " in value:
+                raise UserError(
+                    f"no record of {self.name} has the field {absent[0]!r}, and its {key!r} is not read. "
+                    "Change --data.template or --data.prompt, which a mix allows for each source"
+                )

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import IO
 
 from moe_lightning.data.readers import limits
-from moe_lightning.data.readers.fields import normalized
+from moe_lightning.data.readers.fields import NUMBER_OR_DATE, normalized
 from moe_lightning.data.readers.headers import Row, find_header, is_blank, used_width, wanted_columns
 from moe_lightning.data.sources.source import Source
 from moe_lightning.errors import UserError, warn
@@ -76,9 +76,20 @@ def _column_keys(header: Row, name: str, source: Source) -> list[str]:
 
 
 def _looks_like_several_rows(row: list[str], delimiter: str) -> bool:
-    """Whether the row spans several lines, each with as many cells as the whole."""
+    """Whether the row spans several lines that each have as many cells as the whole, and start alike."""
     lines = [line for line in delimiter.join(row).split("\n") if line]
-    return len(lines) > 1 and all(line.count(delimiter) == len(row) - 1 for line in lines)
+    if len(lines) < 2 or any(line.count(delimiter) != len(row) - 1 for line in lines):
+        return False
+    if any('"' in cell and "\n" in cell for cell in row):  # it was doubled, as only a writer of quotes does
+        return False
+    first, *later = [_kind_of_cell(line.partition(delimiter)[0]) for line in lines]
+    return first in later
+
+
+def _kind_of_cell(cell: str) -> str:
+    if not cell.strip():
+        return "blank"
+    return "number" if NUMBER_OR_DATE.fullmatch(cell) else "text"
 
 
 def _line_batches(file: IO[str], name: str) -> Iterator[list[str]]:

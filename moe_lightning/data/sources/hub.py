@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from moe_lightning.data.cache import entry_folder
+from moe_lightning.data.sources.cards import card_settings
 from moe_lightning.data.sources.retries import first_line, outage_kind, with_retries
 from moe_lightning.data.sources.source import SourceFile
 from moe_lightning.errors import UserError
@@ -94,9 +95,10 @@ def _find_files(name: str, subset: str | None, split: str, revision: str | None)
     if split not in splits:
         names = ", ".join(map(str, splits))
         raise UserError(f"{name} has no split {split!r}. Set data.split or data.val_split to one of: {names}")
+    card = card_settings(builder.config, name)
     files = []
     for address in dict.fromkeys(map(str, splits[split])):
         file_system, path = fsspec.url_to_fs(address)
         details = file_system.info(path)
-        files.append(SourceFile(address, details["size"], details.get("blob_id") or ""))
+        files.append(SourceFile(address, details["size"], details.get("blob_id") or "", card))
     return files

@@ -11,9 +11,11 @@ from moe_lightning.data.sources.formats import (
     COMPRESSION_SUFFIXES,
     MAX_LFS_POINTER_BYTES,
     format_by_suffix,
+    indexed_file,
     is_hidden,
     is_metadata_file,
     refuse_lfs_pointer,
+    with_indexes,
 )
 from moe_lightning.data.sources.hub import has_data_set_card, hub_files
 from moe_lightning.data.sources.locations import matches
@@ -29,7 +31,7 @@ NAMES_IN_A_WARNING = 3
 
 def list_files(source: Source) -> list[SourceFile]:
     """The source's files, in the order in which they are read."""
-    files = [file for name in source.paths for file in _expand(name, source)]
+    files = with_indexes(file for name in source.paths for file in _expand(name, source))
     files = _without_repeats_or_validation(files, source)
     files = files[: source.max_shards]
     for file in files:
@@ -106,6 +108,8 @@ def _expand(name: str, source: Source) -> list[SourceFile]:
         _warn_of_held_out_files(files, path, name)
     elif path.exists():  # this comes before globbing, since a file's name may hold brackets
         files = [path]
+    elif tokens := indexed_file(path):
+        files = [tokens]
     elif re.search(r"[*?[]", name):
         files = [file for file in sorted(matches(path)) if file.is_file()]
         if files:
@@ -154,7 +158,9 @@ def _could_be_on_the_hub(name: str) -> bool:
 
 def _data_set_files(name: str, source: Source) -> list[SourceFile]:
     files = hub_files(name, source.subset, source.split or "train", source.revision)
-    return [file if file.is_remote else _local_file(Path(file.path)) for file in files]
+    return [
+        file if file.is_remote else replace(_local_file(Path(file.path)), card=file.card) for file in files
+    ]
 
 
 def _local_file(path: Path) -> SourceFile:

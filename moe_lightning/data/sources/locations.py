@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from moe_lightning.data.sources.formats import indexed_file
 from moe_lightning.data.sources.source import BUILT_IN
 
 PATH_SETTINGS = ("source", "val_source", "tokenizer")
@@ -30,8 +31,9 @@ def locate(source: Any, beside: Path = Path()) -> Any:
         source = os.fspath(source)
     if isinstance(source, str) and source not in NEVER_PATHS:
         for folder in (Path(), beside):
-            if (folder / source).exists() or glob.glob(source, root_dir=folder, recursive=True):
-                return str((folder / source).absolute())
+            path = folder / source
+            if path.exists() or indexed_file(path) or glob.glob(source, root_dir=folder, recursive=True):
+                return str(path.absolute())
     return source
 
 

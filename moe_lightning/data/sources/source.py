@@ -46,7 +46,7 @@ class Source:
     max_shards: int | None = None
     split_on: str | None = field(default=None, metadata={"formats": ("text",)})
     prompt: str | None = field(default=None, metadata={"formats": RECORD_FORMATS})
-    loss_on: LossOn = "all"
+    loss_on: LossOn | None = None
     token_dtype: TokenType = field(default="uint16", metadata={"formats": ("tokens",)})
     sample: Sample | None = None
     without: "Source | None" = None  # the validation source, whose files are not trained on
@@ -57,8 +57,6 @@ class Source:
             raise UserError("data.text_field and data.template are both set. Set one of them to null")
         if self.format == "tokens" and self.template is not None:
             raise UserError("data.template joins texts, and data.format is tokens. Set one of them to null")
-        if self.split_on == "":
-            raise UserError(r"data.split_on is empty. Name the text between documents, such as '\n\n'")
         if self.max_shards is not None and (type(self.max_shards) is not int or self.max_shards < 1):
             raise UserError(f"data.max_shards is {self.max_shards!r}, but must be at least 1")
         if self.delimiter is not None and not re.fullmatch('[^"\r\n]', unescape(self.delimiter)):
@@ -104,6 +102,7 @@ class SourceFile:
     path: str
     size: int
     stamp: str
+    card: dict[str, Any] = field(default_factory=dict, hash=False)  # reading settings from a data set's card
 
     @property
     def is_remote(self) -> bool:
@@ -122,8 +121,8 @@ def reading_key(source: Source, files: Sequence[SourceFile]) -> list[Any]:
 def _file_key(file: SourceFile) -> list[Any]:
     if file.is_remote and file.stamp:
         # An address on the Hub holds the commit, which changes when any other file does.
-        return [PurePath(file.path).name, file.size, file.stamp]
-    return [file.path, file.size, file.stamp]
+        return [PurePath(file.path).name, file.size, file.stamp, file.card]
+    return [file.path, file.size, file.stamp, file.card]
 
 
 def no_text(source: Source) -> UserError:

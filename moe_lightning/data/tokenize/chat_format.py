@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import AddedToken
 
-from moe_lightning.data.readers.chats import Chat, Message, Span, is_answer, plain_heading
+from moe_lightning.data.readers.chats import Chat, Message, Span, plain_heading
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import UserError
 
@@ -128,7 +128,7 @@ class ChatFormat:
         text = self._render(messages, tools, add_generation_prompt)
         spans = []
         if chat.answers:
-            turns = [turn for turn, message in enumerate(messages) if is_answer(message)]
+            turns = [turn for turn, is_learned in enumerate(chat.learned) if is_learned]
             spans = [self._answer_span(text, messages, tools, turn) for turn in turns]
         encoding = self.backend.encode(prefix + text, add_special_tokens=False)
         in_answer = overlapping(encoding.offsets, shifted(spans, len(prefix)))

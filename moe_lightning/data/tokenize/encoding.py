@@ -100,7 +100,7 @@ class Encoder:
         eot_id = self._eot_id
         if isinstance(structure, TokenIds):
             tokens, scored = self._ready_ids(structure, self._separator_before(piece))
-            needs_end = structure.is_record and tokens[-1] != eot_id
+            needs_end = structure.needs_end and tokens[-1] != eot_id
             is_end_scored = scored[-1]
         else:
             tokens, scored, is_end_scored = self._tokenize_answers(piece, structure)
