@@ -28,6 +28,7 @@ data:
   batch_size: 8
 checkpoint: {every_n_train_steps: 500}
 trainer:
+  accelerator: cuda
   strategy: expert_parallel
   devices: 8
   max_steps: 18000

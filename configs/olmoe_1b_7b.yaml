@@ -29,6 +29,7 @@ data:
 checkpoint: {every_n_train_steps: 250}
 expert_parallel_size: 8  # tokens travel within a machine only
 trainer:
+  accelerator: cuda
   strategy: expert_parallel
   num_nodes: 4
   devices: 8

@@ -25,11 +25,12 @@ data:
   max_tokens: 2000000000
   val_fraction: 0.001
   val_tokens: 1048576
-  batch_size: 8
+  batch_size: 16
 checkpoint: {every_n_train_steps: 500}
 trainer:
+  accelerator: cuda
   max_steps: 15000
-  accumulate_grad_batches: 16
+  accumulate_grad_batches: 8
   val_check_interval: 500
   precision: bf16-mixed
   gradient_clip_val: 1.0

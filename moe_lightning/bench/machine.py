@@ -6,8 +6,8 @@ import torch
 
 from moe_lightning.bench.cases import Case
 from moe_lightning.bench.results import Setup
-from moe_lightning.bench.timing import matmul_rate
 from moe_lightning.devices.cards import resolve_device
+from moe_lightning.devices.rates import matmul_rate
 from moe_lightning.errors import UserError
 from moe_lightning.kernels.native.library import describe_kernels, serves
 from moe_lightning.launch.provenance import cpu_name

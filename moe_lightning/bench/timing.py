@@ -1,4 +1,4 @@
-"""Measures calls in this process: their time, their peak memory, and the rate of a matrix product."""
+"""Measures calls in this process: their time and their peak memory."""
 
 import os
 import statistics
@@ -8,18 +8,12 @@ from itertools import accumulate
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 
 from moe_lightning.launch.timer import time_in_turns, time_when_idle
 
 # A call that is this many times as slow as the first one gets only a few rounds, which are enough to show it.
 FAR_BEHIND = 2.5
 FEW_ROUNDS = 3
-
-MIN_MATRIX_SIZE = 128
-MAX_MATRIX_SIZE = 8192
-PRODUCT_SECONDS = 0.02
-PRODUCT_REPEATS = 10
 
 Name = TypeVar("Name")
 
@@ -82,28 +76,3 @@ def _peak_cpu_bytes(run: Callable[[], object]) -> int:
     events.sort(key=lambda event: (event.start_ns(), event.nbytes()))
     changes = [event.nbytes() for event in events]  # negative where memory is freed
     return max(accumulate(changes, initial=0))
-
-
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best FLOP/s of square matrix products, whose size doubles until one takes 20 ms."""
-    rate = 0.0
-    size = MIN_MATRIX_SIZE
-    while size <= MAX_MATRIX_SIZE:
-        seconds = _fastest_product(torch.randn(size, size, device=device, dtype=dtype))
-        rate = max(rate, 2 * size**3 / seconds)
-        if seconds > PRODUCT_SECONDS:
-            break
-        size *= 2
-    return rate
-
-
-def _fastest_product(matrix: torch.Tensor) -> float:
-    """The fewest seconds in which the matrix was multiplied with itself."""
-    layouts = [matrix]
-    if matrix.is_cpu and matrix.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        layouts.append(matrix.to_mkldnn())  # on some AMD cores, oneDNN is twice as fast as torch's default
-    seconds = []
-    for operand in layouts:
-        product = partial(F.linear, operand, operand)
-        seconds += [seconds_for(product, matrix.device) for _ in range(PRODUCT_REPEATS)]
-    return min(seconds)

@@ -15,8 +15,9 @@ LABELS = {
     "gradient_bytes": "gradients",
     "optimizer_bytes": "optimiser state",
     "gathered_bytes": "gathered weights",
+    "cast_bytes": "16-bit copies",
     "activation_bytes": "activations",
-    "memory_bytes": "memory in all",
+    "memory_bytes": "memory at the peak",
     "exchanged_bytes_per_step": "sent per step",
 }
 
@@ -26,10 +27,9 @@ def main(argv: list[str]) -> None:
     job = describe_job(setup)
     needs = asdict(job.needs)
     if setup.flags.json:
-        print_json(job.figures | needs)
+        print_json({**job.figures, "precision": job.precision, **needs})
         return
     print_fields(job.figures)
-    trainer = setup.config.trainer
-    conditions = f"strategy {trainer.strategy}, {trainer.precision_name}, batches of {job.batch_size}"
+    conditions = f"strategy {setup.config.trainer.strategy}, {job.precision}, batches of {job.batch_size}"
     print(f"\nestimates for each device ({conditions})")
     print_fields({f"  {LABELS[key]}": f"{size / 2**20:>10,.1f} MiB" for key, size in needs.items()})

@@ -22,6 +22,7 @@ from moe_lightning.runs.folder import RunFolder
 from moe_lightning.signals import Interrupted
 from moe_lightning.training.fitting.attempt import Attempt
 from moe_lightning.training.module import LanguageModelModule
+from moe_lightning.training.monitor.speed import how_to_fill
 from moe_lightning.training.summary import Conditions
 
 # A bar for an idle expert, and then one for each quarter of an even share.
@@ -41,7 +42,7 @@ class FitReport:
                 warn(mismatch)
 
     def trained(self, attempt: Attempt, summary: dict[str, Any]) -> None:
-        print(f"\ntrained {summary['train_seconds']:.1f} s at {summary['tokens_per_second']:,.0f} tokens/s")
+        _print_speed(summary)
         for method, reason in summary["bypassed_fast_paths"].items():
             print(f"  {method} ran without its fast path: {reason}")
         if summary["stopped"]:
@@ -109,6 +110,7 @@ def _plan(attempt: Attempt) -> dict[str, str | None]:
         "begins": ", ".join(repr(each.start) for each in previews) or None,
         "tokens": _length(attempt),
         "back end": _back_end(attempt.conditions),
+        "precision": _why_this_precision(attempt),
         "speed": _advice_on_speed(attempt.conditions, arch),
         "run folder": short(attempt.folder.path) if attempt.folder else "none, for a fast_dev_run",
         "continuing": f"from step {attempt.first_step}" if attempt.first_step else None,
@@ -151,11 +153,28 @@ def _back_end(conditions: Conditions) -> str:
     return text
 
 
+def _why_this_precision(attempt: Attempt) -> str | None:
+    is_chosen = attempt.setup.config.trainer.precision is None and attempt.conditions.precision != "32-true"
+    if not is_chosen or attempt.first_step or attempt.setup.config.trainer.plugins:
+        return None
+    return (
+        f"{attempt.conditions.precision}, the fastest safe one on this card. --trainer.precision sets another"
+    )
+
+
 def _advice_on_speed(conditions: Conditions, arch: Architecture) -> str | None:
     if conditions.device != "cpu":
         return None
     has_bfloat16_kernels = conditions.kernels not in (None, "torch") and multiplies_in(torch.bfloat16)
     return precision_advice(conditions.precision, arch.d_model, has_bfloat16_kernels)
+
+
+def _print_speed(summary: dict[str, Any]) -> None:
+    print(f"\ntrained {summary['train_seconds']:.1f} s at {summary['tokens_per_second']:,.0f} tokens/s")
+    gigaflops = summary["flops_per_second"] / 1e9
+    print(f"  {gigaflops:,.1f} GFLOP/s, {summary['utilization']:.1%} of the device's matrix rate")
+    if summary["launch_bound"]:
+        print(f"  Launching kernels sets the time of steps this small. {how_to_fill(summary)}.")
 
 
 def _print_losses(summary: dict[str, Any], folder: RunFolder | None) -> None:

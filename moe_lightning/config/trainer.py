@@ -37,7 +37,7 @@ class TrainerConfig:
     """
 
     max_steps: int = setting(1000, Effect.ADJUSTABLE)
-    precision: str | int | None = setting(None, Effect.ADJUSTABLE)
+    precision: str | int | None = setting(None, Effect.ADJUSTABLE, kept=True)  # None goes by the device
     gradient_clip_val: float | None = setting(None, Effect.ADJUSTABLE)
     gradient_clip_algorithm: str | None = setting(None, Effect.ADJUSTABLE)
     accumulate_grad_batches: int = 1  # what counts is the windows in a step, which the record holds
@@ -66,7 +66,7 @@ class TrainerConfig:
 
     @property
     def precision_name(self) -> str:
-        """The precision in Lightning's full spelling, such as 32-true."""
+        """The precision in Lightning's full spelling, such as 32-true. If none is named, that of a CPU."""
         if self.precision is None:
             return "32-true"
         return PRECISION_ALIASES.get(str(self.precision), str(self.precision))

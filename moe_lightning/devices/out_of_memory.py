@@ -1,4 +1,4 @@
-"""Turns running out of memory into a UserError. It imports no torch, so that the command starts at once."""
+"""Turns a full or busy device into a UserError. It imports no torch, so that the command starts at once."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,10 @@ from moe_lightning.errors import UserError
 # Only CUDA's allocator raises a class of its own. The CPU's, cuBLAS and MPS raise plain RuntimeErrors.
 MESSAGES = re.compile(
     r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE
+)
+BUSY_CARD = (
+    "the GPU is busy: it is in exclusive mode, and another process has it. "
+    "Run one process on each card, or choose a free one with CUDA_VISIBLE_DEVICES. nvidia-smi lists them"
 )
 SMALLER_STEP = (
     "Lower --data.batch_size and raise --trainer.accumulate_grad_batches, "
@@ -22,11 +26,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and MESSAGES.search(str(error)) is not None
 
 
+def is_busy(error: BaseException) -> bool:
+    return "busy or unavailable" in str(error)  # CUDA's words for cudaErrorDevicesUnavailable
+
+
 @contextmanager
 def explained_out_of_memory(cure: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
+        if is_busy(error):
+            raise UserError(BUSY_CARD) from error
         if not is_out_of_memory(error):
             raise
         amount = requested_amount(str(error))

@@ -1,19 +1,25 @@
 """Shards a model over processes: FSDP2 for all of it, or for all but the experts."""
 
+import warnings
 from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.transformer import CausalLM, build_parts
 from moe_lightning.parallel.experts import AllToAllDispatch
+from moe_lightning.parallel.units import float32_parts, sharing_groups
 from moe_lightning.shards import local, local_rows
+
+# Under autocast alone, every block would keep a whole bfloat16 copy of its weights for the backward pass.
+# The inputs are not cast, so the sum of the branches stays in float32, as it does without sharding.
+GATHER_IN_BFLOAT16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
 
 
 def build_sharded(
@@ -23,18 +29,23 @@ def build_sharded(
     device: torch.device,
     dtype: torch.dtype,
     expert_group: int | None,
+    is_mixed: bool = False,
 ) -> CausalLM:
     """The model, sharded while it is still on the meta device, then filled one block at a time.
 
     With `expert_group`, the processes form groups of that size, and each group splits the experts.
+    `is_mixed` makes it compute in bfloat16, with weights that are stored in float32.
     """
     model = skeleton(arch, backend).to(dtype)
     world = dist.get_world_size()
     experts = set() if expert_group is None else _shard_experts(model, device, expert_group)
     mesh = init_device_mesh(device.type, (world,))
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh, ignored_params=experts)
+    _shard_blocks(model, mesh, experts, is_mixed)
+    fully_shard(model, mesh=mesh, ignored_params=experts)
     model.to_empty(device=device)
+    if is_mixed:  # a callback calls the model outside Lightning's autocast, and still meets bfloat16 weights
+        autocast = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+        model.forward = autocast(model.forward)  # type: ignore[method-assign]
 
     targets = dict([*model.named_parameters(), *model.named_buffers()])
     with torch.no_grad():
@@ -44,6 +55,26 @@ def build_sharded(
                 rows = value[local_rows(target)] if target.ndim else value
                 local(target).copy_(rows)
     return model
+
+
+def _shard_blocks(model: CausalLM, mesh: DeviceMesh, ignored: set[nn.Parameter], is_mixed: bool) -> None:
+    groups = sharing_groups(model.blocks)
+    if not is_mixed:
+        for blocks in groups:
+            fully_shard(blocks, mesh=mesh, ignored_params=ignored)
+        return
+    # A routing may hold views, and FSDP warns against changing those in place. Nothing does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+    previous: list[nn.Module] = []
+    for blocks in groups:
+        exact_parts = sharing_groups(float32_parts(blocks))
+        for parts in exact_parts:
+            fully_shard(parts, mesh=mesh)
+        fully_shard(blocks, mesh=mesh, ignored_params=ignored, mp_policy=GATHER_IN_BFLOAT16)
+        # By default the backward pass fetches one unit ahead, which would be the router and not a block.
+        ahead = [parts[0] for parts in exact_parts] + previous
+        cast(FSDPModule, blocks[0]).set_modules_to_backward_prefetch(cast(list[FSDPModule], ahead))
+        previous = blocks[:1]
 
 
 def _shard_experts(model: CausalLM, device: torch.device, group_size: int) -> set[nn.Parameter]:

@@ -115,13 +115,15 @@ class ModuleHooks(Callback):
         tokens = 0
         if isinstance(batch, Mapping) and "input_ids" in batch:  # a subclass may take other batches
             tokens = batch["input_ids"].numel() * trainer.world_size
-        module.run_state.clock.start_batch(tokens)
+        device = trainer.strategy.root_device
+        module.run_state.clock.start_batch(tokens, device)
         micro_batch = batch_idx % trainer.accumulate_grad_batches
         place = "step", trainer.global_step, micro_batch, trainer.global_rank
         seed = derive_seed(module.run_state.seed, *place)
-        if trainer.strategy.root_device.type == "cpu":
-            torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every device, in 0.2 ms
-        else:
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":  # torch.manual_seed visits every kind of device, in 0.2 ms
+            torch.cuda.manual_seed(seed)
+        elif device.type != "cpu":
             torch.manual_seed(seed)
 
     def on_before_backward(self, trainer: Trainer, module: ModuleParts, loss: Tensor) -> None:

@@ -17,6 +17,7 @@ from moe_lightning.runs.record import RunRecord
 from moe_lightning.shards import local
 from moe_lightning.training.lightning.stopping import stop_reason
 from moe_lightning.training.module import LanguageModelModule
+from moe_lightning.training.monitor.speed import speed_figures
 from moe_lightning.training.optim.state import parameters_of
 
 PRODUCT_DTYPES = {
@@ -95,30 +96,33 @@ def summarize_training(module: LanguageModelModule, conditions: Conditions) -> d
     """All figures, once training has ended. The back end and the fast paths are those that really ran."""
     trainer = module.trainer
     run = module.run_state
-    assert run.record is not None
+    record = run.record or run.planned  # Lightning skips training altogether if it has no time for it
+    assert record is not None
     conditions = replace(conditions, backend=expert_backend_used(module.model) or "dense")
     progress = run.progress(data_cursor={}, stopped=stop_reason(trainer))
+    figures = summarize(record, trainer.global_step, progress, conditions)
     return {
-        **summarize(run.record, trainer.global_step, progress, conditions),
+        **figures,
+        **speed_figures(trainer, module.model, run.clock, conditions.backend, figures["flops_per_token"]),
         "bypassed_fast_paths": bypassed_fast_paths(module.model, *trainer.optimizers),
-        **_memory(trainer.optimizers[0]),
+        **_memory(trainer.optimizers[0], trainer.strategy.root_device),
     }
 
 
-def _memory(optimizer: torch.optim.Optimizer) -> dict[str, int | None]:
+def _memory(optimizer: torch.optim.Optimizer, device: torch.device) -> dict[str, int | None]:
     """What this process holds."""
     states = [value for state in optimizer.state.values() for value in state.values()]
     return {
         "parameter_bytes": sum(local(parameter).nbytes for parameter in parameters_of(optimizer)),
         "optimizer_bytes": sum(local(value).nbytes for value in states if torch.is_tensor(value)),
-        "peak_memory_bytes": _peak_memory_bytes(),
+        "peak_memory_bytes": _peak_memory_bytes(device),
     }
 
 
-def _peak_memory_bytes() -> int | None:
+def _peak_memory_bytes(device: torch.device) -> int | None:
     """The GPU's allocated memory, or on a CPU the resident set."""
-    if torch.cuda.is_initialized():
-        return torch.cuda.max_memory_allocated()
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
         return None
     import resource

@@ -1,6 +1,9 @@
 """Cards and drivers that are not here, mocked at the calls by which torch asks about them."""
 
 import json
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +16,10 @@ from moe_lightning.devices import cards
 from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.kernels import backends
 from moe_lightning.model.transformer import CausalLM
+from moe_lightning.training.fitting import trainer as trainer_settings
 from moe_lightning.training.fitting.setup import RunSetup
 from moe_lightning.training.optim.muon import iteration_dtype
+from tests.readers import summary
 
 CUDA = torch.device("cuda")
 H100, T4, V100 = (9, 0), (7, 5), (7, 0)
@@ -111,6 +116,145 @@ def test_a_t4_never_gets_bfloat16(monkeypatch):
             RunSetup.from_argv(
                 ["--trainer.precision=bf16-mixed", f"--trainer.strategy={strategy}"]
             ).build_trainer()
+
+
+@pytest.mark.parametrize(
+    "card, flags, expected",
+    [
+        (H100, [], "bf16-mixed"),
+        ((8, 6), ["--trainer.strategy=fsdp2"], "bf16-mixed"),
+        (T4, [], "16-mixed"),
+        (T4, ["--trainer.strategy=fsdp2"], "32-true"),
+        ((6, 1), [], "32-true"),
+        (H100, ["--trainer.precision=32"], "32-true"),
+        (H100, ["--trainer.accelerator=cpu"], "32-true"),
+        (H100, ["--trainer.plugins=DoublePrecision"], "64-true"),
+    ],
+)
+def test_a_card_gets_the_fastest_safe_precision_unless_one_is_named(monkeypatch, card, flags, expected):
+    insert_card(monkeypatch, card, ["sm_60", *CUDA_13])
+    assert RunSetup.from_argv(flags).build_trainer().precision == expected
+
+
+def test_cards_of_two_generations_get_a_precision_that_all_those_in_use_have(monkeypatch):
+    insert_card(monkeypatch, H100)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_capability", lambda card: [H100, T4][getattr(card, "index", card)]
+    )
+    assert RunSetup.from_argv(["--trainer.devices=2"]).build_trainer().precision == "16-mixed"
+    assert RunSetup.from_argv(["--trainer.devices=[0]"]).build_trainer().precision == "bf16-mixed"
+
+
+def choose_precision_as_on(patch, card):
+    """The CPU computes, and the choice of a precision sees this card."""
+    plain = trainer_settings.precision_on
+
+    def on_the_card(_, settings):
+        with patch.context() as inner:
+            insert_card(inner, card)
+            return plain("cuda", settings)
+
+    patch.setattr(trainer_settings, "precision_on", on_the_card)
+
+
+def test_the_plan_says_the_chosen_precision_and_a_continued_run_keeps_it(fit_small, tmp_path, capsys):
+    with pytest.MonkeyPatch.context() as patch:
+        choose_precision_as_on(patch, H100)
+        run = fit_small("run", "--trainer.max_steps=1")
+    assert "bf16-mixed, the fastest safe one" in capsys.readouterr().out
+    assert json.loads((run / "record.json").read_text())["config"]["trainer"]["precision"] == "bf16-mixed"
+    assert summary(fit_small("run", "--trainer.max_steps=2"))["precision"] == "bf16-mixed"
+    assert (
+        summary(fit_small("run", "--trainer.max_steps=3", "--trainer.precision=null"))["precision"]
+        == "bf16-mixed"
+    )
+    assert "trainer.precision was" not in capsys.readouterr().out
+    assert summary(fit_small("run", "--trainer.precision=32"))["precision"] == "32-true"
+    assert "trainer.precision was 'bf16-mixed' and is now '32-true'" in capsys.readouterr().out
+
+
+def test_a_run_of_an_earlier_release_stays_in_float32_on_a_card(monkeypatch, tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "runs/formats/v2", tmp_path / "run")
+    assert "precision: null" in (run / "config.yaml").read_text()
+    insert_card(monkeypatch, H100)
+    for flags in ([f"--config={run}"], []):
+        setup = RunSetup.from_argv([*flags, f"--run_dir={run}", "--trainer.accelerator=cuda"])
+        assert setup.build_trainer().precision == "32-true"
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    """An nvidia-smi that has one card, in exclusive mode."""
+    program = tmp_path / "nvidia-smi"
+    program.write_text(
+        '#!/bin/sh\ncase "$1" in *name) echo RTX 4090;; *mode) echo Exclusive_Process;; esac\n'
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.fixture
+def torch_without_cuda(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for name in cards.CARD_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.filterwarnings("error::moe_lightning.errors.SetupWarning")
+def test_a_torch_without_cuda_beside_a_card_is_one_line_with_the_cure(
+    driver, torch_without_cuda, monkeypatch
+):
+    said = r"built without CUDA, so it cannot use the RTX 4090\. Run: pip install torch==\S+cu130"
+    with pytest.warns(SetupWarning, match=said):
+        assert cards.resolve_device("auto") == "cpu"
+    with pytest.raises(UserError, match=said):
+        cards.resolve_device("cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the user has hidden it
+    assert cards.resolve_device("auto") == "cpu"
+
+
+@pytest.mark.parametrize("variable", cards.CARD_VARIABLES)
+def test_a_job_that_was_given_a_card_does_not_fall_back_to_the_cpu(torch_without_cuda, monkeypatch, variable):
+    monkeypatch.setenv(variable, "0")
+    with pytest.raises(UserError, match=f"given a GPU \\({variable}=0\\).*--trainer.accelerator=cpu"):
+        RunSetup.from_argv([]).build_trainer()
+    assert (
+        RunSetup.from_argv(["--trainer.accelerator=cpu"]).build_trainer().strategy.root_device.type == "cpu"
+    )
+
+
+@pytest.mark.parametrize("config", ["one_gpu", "eight_gpus", "olmoe_1b_7b"])
+def test_a_config_for_gpus_is_refused_without_one_before_any_data_is_read(torch_without_cuda, config):
+    with pytest.raises(UserError, match=r"CUDA.*--trainer.accelerator=cpu"):
+        cli.run(["fit", f"--config={config}"])
+
+
+def test_a_card_in_exclusive_mode_is_named_as_the_cause(driver, fit_small, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert cards.is_exclusive()
+    monkeypatch.setattr(CausalLM, "forward", refuse)
+    with pytest.raises(UserError, match=r"^the GPU is busy: it is in exclusive mode"):
+        fit_small("run")
+    monkeypatch.setattr(torch, "empty", refuse)
+    with pytest.raises(UserError, match=r"^the GPU is busy"):
+        cards.usable_device("cpu")
+
+
+def test_a_cpu_run_leaves_the_machines_card_alone(fit_small, monkeypatch):
+    def touch(*_):
+        pytest.fail("this would make a context on the card")
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    for name in ("synchronize", "max_memory_allocated", "reset_peak_memory_stats"):
+        monkeypatch.setattr(torch.cuda, name, touch)
+    monkeypatch.setattr(torch.accelerator, "synchronize", touch)
+    assert summary(fit_small("run"))["peak_memory_bytes"] > 2**20
 
 
 def test_apples_gpu_is_used_only_when_asked_for_and_then_with_a_warning(monkeypatch):

@@ -263,6 +263,16 @@ def test_memory_falls_with_sharding_as_describe_says(train, strategy, share, cap
         assert estimated[name] == pytest.approx(measured[name], rel=0.03)
 
 
+def test_fsdp2_in_mixed_precision_has_the_gradients_of_one_process(train):
+    """Idle experts, recomputed blocks, and both kinds of part that stay in float32."""
+    more = ["--trainer.precision=bf16-mixed", "--model.arch.norm=layernorm", "--trainer.max_steps=2"]
+    runs = [train("idle experts", "fsdp2", 2, *more), train("idle experts", "auto", 1, *more)]
+    ours, alone = (torch.load(f"{folder}.pt")[0] for folder in runs)
+    assert ours["scalars"] == pytest.approx(alone["scalars"], rel=0.01)
+    for name, expected in alone["gradients"].items():
+        assert (ours["gradients"][name] - expected).norm() <= 0.03 * expected.norm(), name
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 @pytest.mark.parametrize("strategy", ["fsdp2", "expert_parallel"])

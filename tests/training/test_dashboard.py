@@ -54,7 +54,8 @@ def values(events, tag):
 
 
 def test_every_scalar_is_there_on_the_axis_of_optimiser_steps(events):
-    logged = ["train/loss", "train/objective", "optim/lr", "optim/grad_norm", "perf/tokens_per_second"]
+    logged = ["train/loss", "train/objective", "optim/lr", "optim/grad_norm"]
+    logged += [f"perf/{name}" for name in ("tokens_per_second", "flops_per_second", "utilization")]
     logged += [f"aux/{name}" for name in ("load", "load_weighted", "z", "z_weighted")]
     logged += [
         f"at_a_glance/{name}" for name in ("1_train_loss", "3_max_violation", "4_dead_experts", "6_diagnoses")

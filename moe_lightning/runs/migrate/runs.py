@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from moe_lightning.config.trainer import TrainerConfig
 from moe_lightning.errors import UserError, warn
 from moe_lightning.runs.record import ModelIdentity
 
@@ -63,7 +64,15 @@ def _without_removed_settings(values: Plain) -> Plain:
 
 def _stored_config(values: Plain) -> Plain:
     """The settings that a run, a checkpoint or a study of release 0.1.0 or 0.2.0 holds."""
-    return _without_removed_settings(values)
+    return _with_named_precision(_without_removed_settings(values))
+
+
+def _with_named_precision(values: Plain) -> Plain:
+    """A null meant float32 on every device, and a run stored the spelling that the user gave."""
+    if not isinstance(values.get("trainer"), dict):
+        return values
+    precision = TrainerConfig(precision=values["trainer"].get("precision")).precision_name
+    return {**values, "trainer": {**values["trainer"], "precision": precision}}
 
 
 def record_of_folder(folder: Path) -> Plain | None:

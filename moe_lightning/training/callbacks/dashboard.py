@@ -12,6 +12,7 @@ from moe_lightning.training.lightning.strategies import runs_the_model
 from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.monitor import logs
 from moe_lightning.training.monitor.pictures import usage_heat_map
+from moe_lightning.training.monitor.speed import Speedometer
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -54,7 +55,11 @@ def layout(routed: bool) -> dict[str, dict[str, list[Any]]]:
         "Similarity between experts": "expert_similarity/",
         "Weighted auxiliary terms": "aux/.*_weighted$",
     }
-    pace = {"Tokens per second": "perf/tokens_per_second", "Learning rate": "optim/.*lr$"}
+    pace = {
+        "Tokens per second": "perf/tokens_per_second",
+        "Share of the device's matrix rate": "perf/utilization",
+        "Learning rate": "optim/.*lr$",
+    }
     groups = {"Is it learning?": learning, "Is routing healthy?": routing if routed else {}, "Pace": pace}
     return {
         group: {title: ["Multiline", [f"^{pattern}"]] for title, pattern in charts.items()}
@@ -76,7 +81,7 @@ class Dashboard(Callback):
         self._prompt: list[int] = []
 
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        self._mark(trainer.global_step, module)
+        self._speedometer = Speedometer(trainer, module.model, module.run_state.clock)
         record = module.run_state.planned  # a user's own Trainer logs its hyper-parameters itself
         for writer in logs.writers(trainer):
             if record is not None and trainer.enable_autolog_hparams:
@@ -85,18 +90,8 @@ class Dashboard(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
         report = module.step_state.report
-        if report is None or report.step <= self._marked_step:
-            return
-        clock = module.run_state.clock
-        speed = (clock.tokens - self._marked_tokens) / (clock.seconds - self._marked_seconds)
-        self._mark(report.step, module)
-        logs.log_scalars(trainer, {"perf/tokens_per_second": speed}, trainer.global_step)
-
-    def _mark(self, step: int, module: LanguageModelModule) -> None:
-        """The next speed is measured from here."""
-        self._marked_step = step
-        self._marked_tokens = module.run_state.clock.tokens
-        self._marked_seconds = module.run_state.clock.seconds
+        if report is not None and report.step > self._speedometer.step:
+            logs.log_scalars(trainer, self._speedometer.read(report), trainer.global_step)
 
     def on_validation_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
         if not self._prompt and isinstance(batch, Mapping) and "input_ids" in batch:

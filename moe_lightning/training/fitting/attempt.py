@@ -71,7 +71,7 @@ class Attempt:
         setup = self.setup
         self.module = setup.build_module(setup.open_data())
         self.record = setup.describe(self.module.arch, self.trainer)
-        precision = setup.config.trainer.precision_name
+        precision = self.record.config.trainer.precision_name
         self.conditions = Conditions.before_training(self.module, setup.datamodule, self.trainer, precision)
         if self._continued is not None:
             self._continue_from(self._continued)

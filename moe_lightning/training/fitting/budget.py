@@ -95,7 +95,7 @@ class Stopwatch(Callback):
             return
         module.run_state.clock.pause()  # this waits for the device
         self.step_ends.append(module.run_state.clock.seconds)
-        module.run_state.clock.start_batch(tokens=0)  # so that fetching the next batch counts
+        module.run_state.clock.start_batch(0, module.device)  # so that fetching the next batch counts
         steady = self.step_ends[WARM_UP_STEPS - 1 :]
         if len(steady) > FEWEST_TIMED_STEPS and steady[-1] - steady[0] >= self.seconds:
             trainer.should_stop = True

@@ -4,17 +4,19 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from torch import nn
+
 from moe_lightning.config.run_config import OwnClass, RunConfig
 from moe_lightning.config.trainer import SHARDED_STRATEGIES
 from moe_lightning.model.accounting import skeleton
-from moe_lightning.model.architecture import Architecture
+from moe_lightning.parallel.units import float32_parts, sharing_groups
+from moe_lightning.training.fitting.activations import ValueBytes, block_bytes, least_block_values, loss_bytes
 from moe_lightning.training.lightning.strategies import expert_group_size
 from moe_lightning.training.optim.building import parameter_rules
 from moe_lightning.training.optim.freezing import matches
 
-# The bytes of a value, by precision. Any other precision has 4.
-STORED_BYTES = {"bf16-true": 2, "64-true": 8}
-COMPUTED_BYTES = {**STORED_BYTES, "bf16-mixed": 2, "16-mixed": 2}
+BACKWARD_SHARE = 0.25  # of a block's activations: what its backward pass allocates beside them
+MUON_COPIES = 3  # of the largest weight, while it is orthogonalised
 
 
 @dataclass(frozen=True)
@@ -24,115 +26,190 @@ class Needs:
     parameter_bytes: int
     gradient_bytes: int
     optimizer_bytes: int
-    gathered_bytes: int  # the whole weights that FSDP holds for a while
+    gathered_bytes: int  # the whole weights and gradients that FSDP holds for a while
+    cast_bytes: int  # the 16-bit copies of weights that mixed precision keeps for the backward pass
     activation_bytes: int
-    memory_bytes: int  # the sum of the above
+    memory_bytes: int  # the peak, with temporary tensors. Not all of the above are held at once
     exchanged_bytes_per_step: int  # what it sends in one optimiser step, by ring collectives
 
 
 def estimate_run(config: RunConfig, processes: int) -> Needs:
     arch = config.arch
-    stored = STORED_BYTES.get(config.trainer.precision_name, 4)
-    computed = COMPUTED_BYTES.get(config.trainer.precision_name, 4)
+    size = ValueBytes.of(config.trainer.precision_name)
     expert_group = expert_group_size(config.trainer.strategy, arch, processes, config.expert_parallel_size)
     tokens = _batch_size(config) * arch.context_length
-    weights = _WeightCounts(config, processes, expert_group)
+    weights = _WeightBytes(config, processes, expert_group)
 
-    exchanged = weights.exchanged * stored
-    if expert_group is not None and arch.moe is not None:
-        trips = 6 if config.model.activation_checkpointing else 4  # there and back in each pass of the layer
-        rows = tokens * arch.moe.top_k * len(arch.moe_layers) * config.trainer.accumulate_grad_batches
-        exchanged += trips * rows * arch.d_model * computed * (expert_group - 1) / expert_group
+    blocks = [tokens * block_bytes(arch, layer, size, bool(expert_group)) for layer in range(arch.n_layers)]
+    one_block = max(blocks) + max(weights.casts.values(), default=0)
+    casts = sum(weights.casts.values())
+    in_blocks = sum(blocks)
+    recomputed = 0
+    if config.model.activation_checkpointing:
+        casts = 0
+        in_blocks = tokens * arch.n_layers * arch.d_model * size.stored
+        recomputed = one_block
+    loss = loss_bytes(arch, tokens, size)
 
-    # FSDP holds the weights and gradients of the block at work, and the weights of the one being fetched.
-    outside_blocks = weights.gathered.pop("rest", 0)
-    gathered = 2 * outside_blocks + 3 * max(weights.gathered.values(), default=0)
-    activations = _activation_values(arch, config.model.activation_checkpointing)
-    memory = {
-        "parameter_bytes": weights.held * stored,
-        "gradient_bytes": weights.gradients * stored,
-        "optimizer_bytes": weights.moments * stored,
-        "gathered_bytes": gathered * stored,
-        "activation_bytes": tokens * activations * computed,
-    }
-    return Needs(**memory, memory_bytes=sum(memory.values()), exchanged_bytes_per_step=round(exchanged))
+    # The moments of a step at which memory may peak. Lightning frees the last step's gradients only after a
+    # step's first forward pass, and with accumulation they are there in each backward pass too.
+    resident = weights.held + weights.moments + weights.outside_blocks
+    kept = in_blocks + casts
+    earlier_gradients = weights.gradients if config.trainer.accumulate_grad_batches > 1 else 0
+    in_backward = weights.head_gradient + weights.block_in_backward
+    in_backward += recomputed + round(BACKWARD_SHARE * max(blocks))
+    one_blocks_share = kept // arch.n_layers
+    peak = resident + max(
+        weights.gradients + kept + weights.block_in_forward + recomputed,
+        weights.gradients + kept + loss.kept + loss.temporary,
+        earlier_gradients + kept - one_blocks_share + in_backward,  # as the backward pass begins
+        weights.gradients + one_blocks_share + in_backward,  # as it ends
+        weights.gradients + weights.at_end,
+    )
+    return Needs(
+        parameter_bytes=weights.held,
+        gradient_bytes=weights.gradients,
+        optimizer_bytes=weights.moments,
+        gathered_bytes=weights.gathered,
+        cast_bytes=casts,
+        activation_bytes=in_blocks + recomputed + loss.kept,
+        memory_bytes=peak,
+        exchanged_bytes_per_step=round(weights.exchanged + _travelling_bytes(config, tokens, expert_group)),
+    )
 
 
-class _WeightCounts:
-    """The values that one process holds and sends for the weights."""
+def _travelling_bytes(config: RunConfig, tokens: int, expert_group: int | None) -> float:
+    """What expert parallelism sends in a step, for tokens and their gradients."""
+    arch = config.arch
+    if expert_group is None or arch.moe is None:
+        return 0
+    trips = 6 if config.model.activation_checkpointing else 4  # there and back in each pass of the layer
+    rows = tokens * arch.moe.top_k * len(arch.moe_layers) * config.trainer.accumulate_grad_batches
+    row_bytes = arch.d_model * ValueBytes.of(config.trainer.precision_name).computed
+    return trips * rows * row_bytes * (expert_group - 1) / expert_group
+
+
+class _WeightBytes:
+    """What one process holds and sends for the weights."""
 
     def __init__(self, config: RunConfig, processes: int, expert_group: int | None) -> None:
+        self._config = config
+        self._processes = processes
+        self._size = ValueBytes.of(config.trainer.precision_name)
         self.held = 0
         self.gradients = 0
         self.moments = 0
         self.exchanged = 0.0
-        self.gathered: Counter[str] = Counter()  # by FSDP's unit: each block, and the rest
+        self.casts: Counter[int] = Counter()  # by group of blocks, as the next two are
+        self._gathered: Counter[int] = Counter()
+        self._scattered: Counter[int] = Counter()  # whole gradients, as they are sent
+        self.outside_blocks = 0  # FSDP keeps these weights whole through both passes
+        self._largest_whole = 0  # of the weights in blocks that FSDP does not shard, in values
+        self._largest_for_muon = 0
+
         model = skeleton(config.arch)
         rules = parameter_rules(model, config.model.optim)
-        others = (processes - 1) / processes
+        groups = enumerate(sharing_groups(model.blocks))
+        group_of = {
+            weight: index for index, blocks in groups for each in blocks for weight in each.parameters()
+        }
+        exact = {weight for part in float32_parts(model.blocks) for weight in part.parameters()}
+        experts = {weight for layer in model.moe_layers() for weight in layer.experts.parameters()}
         for name, weight in model.named_parameters():
-            size = weight.numel()
             is_trained = matches(name, config.model.train_only)
             is_muon = is_trained and rules[weight] == "muon"
-            if expert_group is not None and ".experts." in name:
-                share = size // expert_group
-                copies = processes // expert_group
-                if is_trained:
-                    self.exchanged += 2 * share * (copies - 1) / copies
+            group = group_of.get(weight)
+            is_narrowed = group is not None and weight not in exact
+            if expert_group is not None and weight in experts:
+                share = self._add_whole(weight.numel() // expert_group, processes // expert_group, is_trained)
             elif config.trainer.strategy in SHARDED_STRATEGIES:
-                share = math.ceil(len(weight) / processes) * weight[0].numel()
-                unit = name.split(".")[1] if name.startswith("blocks.") else "rest"
-                self.gathered[unit] += size
-                trips = 1 if unit == "rest" else 2  # a block is gathered again for its backward pass
-                if is_trained:
-                    trips += 1  # its gradient is scattered
-                trips *= config.trainer.accumulate_grad_batches
-                if is_muon and weight.ndim == 2:
-                    trips += 1  # Muon needs the whole matrix
-                self.exchanged += trips * size * others
+                share = self._add_sharded(weight, group, is_narrowed, is_trained, is_muon)
+                is_narrowed = False
             else:
-                share = size
-                if is_trained:
-                    self.exchanged += 2 * size * others
-            self.held += share
+                share = self._add_whole(weight.numel(), processes, is_trained)
+            if is_narrowed and group is not None:
+                self._largest_whole = max(self._largest_whole, share)
+                if self._size.is_mixed and weight.ndim > 1:
+                    self.casts[group] += share * self._size.computed
+            if is_muon:
+                self._largest_for_muon = max(
+                    self._largest_for_muon, weight.numel() if weight.ndim == 2 else share
+                )
+            self.held += share * self._size.stored
             if is_trained:
-                self.gradients += share
-                self.moments += share if is_muon else 2 * share
+                self.gradients += share * self._size.stored
+                self.moments += share * self._size.stored * (1 if is_muon else 2)
+        self._head = model.head_weight.numel() * self._size.stored
 
+    def _add_whole(self, values: int, copies: int, is_trained: bool) -> int:
+        """A weight, or a slice of the experts, of which `copies` processes each hold all `values`."""
+        if is_trained:
+            self.exchanged += 2 * values * self._size.stored * (copies - 1) / copies
+        return values
 
-def _activation_values(arch: Architecture, checkpointing: bool) -> int:
-    """Roughly the values that one token leaves behind for the backward pass."""
-    per_hidden = 3 if arch.activation == "swiglu" else 2
-    attention = 4 * arch.d_model + (3 * arch.n_heads + 3 * arch.kv_heads) * arch.d_head
-    blocks = [attention + per_hidden * arch.d_ff] * arch.n_layers
-    moe = arch.moe
-    if moe is not None:
-        experts = per_hidden * arch.d_expert * (moe.top_k + moe.shared_experts)
-        for layer in arch.moe_layers:
-            blocks[layer] = attention + experts + moe.top_k * arch.d_model + 4 * moe.num_experts
-    if checkpointing:
-        return arch.n_layers * arch.d_model + max(blocks)
-    return sum(blocks)
+    def _add_sharded(
+        self, weight: nn.Parameter, group: int | None, is_narrowed: bool, is_trained: bool, is_muon: bool
+    ) -> int:
+        share = math.ceil(len(weight) / self._processes) * weight[0].numel()
+        padded = share * self._processes
+        gathered = padded * (self._size.computed if is_narrowed else self._size.stored)
+        scattered = padded * self._size.stored if is_trained else 0
+        if group is None:
+            self.outside_blocks += gathered
+            sent = gathered + scattered
+        else:
+            self._gathered[group] += gathered
+            self._scattered[group] += scattered
+            sent = 2 * gathered + scattered  # a block is gathered again for its backward pass
+        sent *= self._config.trainer.accumulate_grad_batches
+        if is_muon and weight.ndim == 2:
+            sent += scattered  # Muon needs the whole matrix
+        self.exchanged += sent * (self._processes - 1) / self._processes
+        return share
+
+    @property
+    def block_in_forward(self) -> int:
+        """A block's weights, the buffer in which they arrived, and that of the block before."""
+        return 3 * max(self._gathered.values(), default=0)
+
+    @property
+    def block_in_backward(self) -> int:
+        """A block's weights and gradients, the next one's weights, and the gradients that are being sent."""
+        new_gradient = 0
+        if self._config.trainer.accumulate_grad_batches > 1:  # it exists before it is added
+            new_gradient = self._largest_whole * self._size.stored
+        return self.block_in_forward + max(self._scattered.values(), default=0) + new_gradient
+
+    @property
+    def head_gradient(self) -> int:
+        """It waits through the backward pass, if it is yet to be scattered or added to the embedding's."""
+        return self._head if self.outside_blocks else 0
+
+    @property
+    def at_end(self) -> int:
+        """For the gradients of the embeddings, or for the optimiser's step."""
+        gradients = max(self._scattered.values(), default=0) + max(self.outside_blocks, self._head)
+        if self._config.arch.tie_embeddings:  # the head's gradient and the embedding's, before they are added
+            gradients += self._head
+        return max(gradients, MUON_COPIES * self._largest_for_muon * self._size.stored)
+
+    @property
+    def gathered(self) -> int:
+        if not self.outside_blocks:
+            return 0
+        in_blocks = self.block_in_forward + max(self._scattered.values(), default=0)
+        return self.outside_blocks + self.head_gradient + in_blocks
 
 
 def least_activation_bytes(config: RunConfig) -> int:
     """A lower bound: only what every path keeps for the backward pass, however the tokens are routed."""
     arch = config.arch
-    moe = arch.moe
-    widths = [arch.d_ff] * arch.n_layers
-    if moe is not None:
-        router = skeleton(arch).moe_layers()[0].router
-        surely_visited = moe.top_k if router.fills_every_slot and moe.capacity_factor is None else 0
-        for layer in arch.moe_layers:
-            widths[layer] = arch.d_expert * (surely_visited + moe.shared_experts)
-    # The inputs of both norms, the queries, keys, values and their result, and the first product.
-    attention = 2 * arch.d_model + 2 * (arch.n_heads + arch.kv_heads) * arch.d_head
-    per_hidden = 2 if arch.activation == "swiglu" else 1
-    blocks = [attention + per_hidden * width for width in widths]
+    fills_every_slot = all(layer.router.fills_every_slot for layer in skeleton(arch).moe_layers())
+    blocks = [least_block_values(arch, layer, fills_every_slot) for layer in range(arch.n_layers)]
     values = sum(blocks)
     if config.model.activation_checkpointing or config.model.compile:  # either may recompute a block
         values = max(arch.n_layers * arch.d_model, *blocks)
-    computed = COMPUTED_BYTES.get(config.trainer.precision_name, 4)
+    computed = ValueBytes.of(config.trainer.precision_name).computed
     return _batch_size(config) * arch.context_length * values * computed
 
 

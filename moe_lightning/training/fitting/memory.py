@@ -23,6 +23,7 @@ class LeastBytes(NamedTuple):
 
 
 def least_bytes(config: RunConfig, module: LanguageModelModule, trainer: Trainer) -> LeastBytes:
+    config = config.with_trainer(precision=trainer.precision)  # the settings may leave it to the device
     needs = estimate_run(config, trainer.world_size)
     weights = needs.parameter_bytes
     parts = [module, *trainer.callbacks]  # type: ignore[attr-defined]

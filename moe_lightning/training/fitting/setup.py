@@ -137,10 +137,11 @@ class RunSetup:
 
     def build_trainer(self, **changes: Any) -> Trainer:
         """`changes` replace settings that decide the devices, such as `accelerator`."""
-        own_callbacks = self._cli.config_init.trainer.callbacks or []
-        if not isinstance(own_callbacks, list):
-            own_callbacks = [own_callbacks]
-        overrides = trainer_overrides(self.config.with_trainer(**changes), own_callbacks)
+        config = self.config.with_trainer(**changes)
+        if config.trainer.precision is None:  # a null in a config file must not undo what a run keeps
+            config = config.with_trainer(precision=lookup(self.arguments.kept, "trainer.precision"))
+        built = self._cli.config_init.trainer
+        overrides = trainer_overrides(config, built.callbacks, built.plugins)
         try:
             trainer = self._cli.instantiate_trainer(**overrides)
         except (MisconfigurationException, ValueError, ImportError, RuntimeError) as error:
@@ -150,7 +151,7 @@ class RunSetup:
 
     def describe(self, arch: Architecture, trainer: Trainer) -> RunRecord:
         """The record with which this run would begin. Call `open_data` first."""
-        config = self.config.with_arch(arch)
+        config = self.config.with_arch(arch).with_trainer(precision=trainer.precision)
         if config.ckpt_path is not None:
             config = replace(config, ckpt_path=absolute(config.ckpt_path))
         if config.init_from is not None:

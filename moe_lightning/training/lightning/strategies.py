@@ -55,7 +55,8 @@ class Sharded(ModelParallelStrategy):
         from moe_lightning.parallel.sharding import build_sharded  # DTensor takes a second to import
 
         group = expert_group_size(self.name, arch, self.world_size, self.expert_parallel_size)
-        return build_sharded(arch, backend, seed, self.root_device, dtype, group)
+        is_mixed = self.precision_plugin.precision == "bf16-mixed"
+        return build_sharded(arch, backend, seed, self.root_device, dtype, group, is_mixed)
 
     def setup(self, trainer: Trainer) -> None:
         for name, parameter in trainer.lightning_module.named_parameters():

@@ -4,6 +4,7 @@ from lightning.pytorch import Callback, Trainer, callbacks, strategies
 
 from moe_lightning.devices.cards import check_precision, gpu_fault
 from moe_lightning.errors import UserError
+from moe_lightning.training.lightning.cluster import check_world_size
 from moe_lightning.training.lightning.strategies import Sharded
 
 Refusals = dict[type[Callback], str]
@@ -36,6 +37,7 @@ def check_support(trainer: Trainer) -> None:
     fault = gpu_fault()  # asked on the CPU too, since that hides a broken GPU from torch
     if fault and device.type == "cuda":
         raise UserError(fault)
+    check_world_size(trainer)
     check_precision(str(trainer.precision), device, not isinstance(trainer.strategy, Sharded))
     refuse_callbacks(trainer, REFUSED_CALLBACKS)
     if isinstance(trainer.strategy, Sharded):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from moe_lightning.training.monitor.step_report import StepReport
@@ -38,6 +39,17 @@ class RunLogger(TensorBoardLogger):
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
         """The Dashboard logs them, from the whole config."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """One event holds all the numbers. With one for each, a card would idle for milliseconds."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        numbers = {tag: value for tag, value in metrics.items() if isinstance(value, float | int)}
+        if numbers:
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in numbers.items()]
+            self.experiment.file_writer.add_summary(Summary(value=values), step)
+        super().log_metrics({tag: value for tag, value in metrics.items() if tag not in numbers}, step)
 
     def save(self) -> None:
         self.experiment.flush()

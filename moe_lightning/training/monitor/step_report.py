@@ -38,9 +38,11 @@ def report_step(step: int, seen: Sequence[MicroBatch], arch: Architecture, proce
     tags = list(seen[0].values)
     sums = Sums(len(tags))
     usage = usage_metric(arch)
-    for micro_batch in seen:
-        sums.update(torch.stack(list(micro_batch.values.values())).cpu().double() * micro_batch.scored)
-        usage.update(micro_batch.usage)
+    # Everything comes back from the device in two reads, however many micro-batches there were.
+    values = torch.stack([torch.stack(list(each.values.values())) for each in seen]).cpu().double()
+    scored = torch.tensor([each.scored for each in seen], dtype=torch.float64, device="cpu")
+    sums.update(scored @ values)
+    usage.update(torch.stack([each.usage for each in seen]).cpu().double().sum(0))
     sum_metrics_over_processes(sums, usage)
     means = sums.compute() / (sum(micro_batch.scored for micro_batch in seen) * processes)
     scalars = dict(zip(tags, means.tolist(), strict=True))
