@@ -1,6 +1,7 @@
 """A stand-in accelerator, `pretend`, that computes real values on the CPU and is as strict as a GPU.
 
-It raises on mixed devices, float64, `.numpy()` and CPU generators, and counts waits for the device.
+It raises on mixed devices (see `device_rules`), on `.numpy()`, on a generator of another device, on products
+of integers as CUDA does, and on float64 as Apple's GPU does. It counts waits, uploads, launches and memory.
 Importing this module installs it for good, so tests use it through the `on_device` fixture.
 """
 
@@ -20,16 +21,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import moe_lightning
+from tests.device_rules import INDEXING, check_devices
 
 NAME = "pretend"
 PACKAGE = Path(moe_lightning.__file__).parent
+PLAIN_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 aten = torch.ops.aten
-INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # these take CPU indices
-FUSED_OPTIMIZERS = {aten._fused_adam_, aten._fused_adamw_}  # CUDA refuses even a CPU scalar for their steps
-READS_BACK = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal, aten.bincount}
-READS_BACK |= {aten.masked_select, aten._unique2}
+PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot}
+READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}  # torch's tags for them
+NO_KERNEL = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+NO_KERNEL |= {aten._unsafe_view, aten._local_scalar_dense}
 
 WAITS = collections.Counter()  # by the package's "file:function" that waited
+UPLOADS = collections.Counter()  # likewise, the copies to the device for which CUDA finishes its queue first
+LAUNCHES = collections.Counter()  # by operator
+LARGEST = collections.Counter()  # by operator, the bytes of its largest result
 FAULTS = {}  # operator -> what runs in its place, on the plain tensors
 
 
@@ -55,12 +61,16 @@ def is_ours(device):
     return device is not None and torch.device(device).type == NAME
 
 
-def count_wait():
+def caller():
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if (path := Path(frame.f_code.co_filename)).is_relative_to(PACKAGE):
-            WAITS[f"{path.relative_to(PACKAGE)}:{frame.f_code.co_name}"] += 1
-            return
-    WAITS["elsewhere"] += 1
+        path = Path(frame.f_code.co_filename)
+        if path.is_relative_to(PACKAGE):
+            return f"{path.relative_to(PACKAGE)}:{frame.f_code.co_name}"
+    return "elsewhere"
+
+
+def count_wait():
+    WAITS[caller()] += 1
 
 
 class DeviceTensor(torch.Tensor):
@@ -120,17 +130,62 @@ class Generator(torch.Generator):
         pass
 
 
-def check_arguments(operator, args, kwargs, tensors):
-    kind, generator = operator.overloadpacket, kwargs.get("generator")
-    if generator is not None and generator._cdata not in Generator.on_device:
+def check_generator(operator, kwargs, is_on_device):
+    generator = kwargs.get("generator")
+    if generator is None or (generator._cdata in Generator.on_device) == is_on_device:
+        return
+    if is_on_device:
         raise RuntimeError(f"{operator} got a CPU generator for the device")
-    if kind in INDEXING and isinstance(args[0], DeviceTensor):
-        tensors = tree_leaves(args[2:3])
-    if kind in FUSED_OPTIMIZERS and not all(isinstance(t, DeviceTensor) for t in tree_leaves(args[:6])):
-        raise RuntimeError(f"{operator} got tensors on two devices")
-    on_cpu = [t for t in tensors if not isinstance(t, DeviceTensor) and t.ndim and not t.is_meta]
-    if on_cpu and kind is not aten.copy_ and not is_ours(kwargs.get("device")):
-        raise RuntimeError(f"{operator} got tensors on two devices")
+    raise RuntimeError(f"{operator} got the device's generator for the CPU")
+
+
+def waits(operator, args, kwargs):
+    """Whether the CPU needs a value from the device before it can go on."""
+    kind = operator.overloadpacket
+    if kind is aten.copy_:
+        return args[0].is_cpu
+    if kind is aten._to_copy:
+        return kwargs.get("device") is not None and not is_ours(kwargs["device"])
+    if kind in INDEXING:
+        has_mask = any(isinstance(index, DeviceTensor) and index.dtype == torch.bool for index in args[1])
+        is_masked_fill = kind is not aten.index and args[2].is_cpu  # of one number
+        return has_mask and not is_masked_fill
+    if kind is aten.repeat_interleave:
+        return kwargs.get("output_size") is None
+    return not READS_BACK.isdisjoint(operator.tags)
+
+
+def uploads(operator, args, kwargs):
+    kind = operator.overloadpacket
+    if kind is aten.copy_:
+        return args[1].is_cpu and args[1].ndim > 0 and not any(args[2:])
+    if kind is aten._to_copy:
+        return args[0].is_cpu and not kwargs.get("non_blocking")
+    return kind in INDEXING and any(index is not None and index.is_cpu for index in args[1])
+
+
+def launches(operator, args):
+    """A foreach operator is one launch only if its tensors have one dtype, and its lists one layout."""
+    if operator.is_view or operator.overloadpacket in NO_KERNEL:
+        return 0
+    if not operator.name().startswith("aten::_foreach_"):
+        return 1
+    lists = [each for each in args if isinstance(each, list | tuple) and isinstance(each[0], torch.Tensor)]
+    dtypes = {tensor.dtype for tensors in lists for tensor in tensors}
+    layouts = {tuple((tensor.shape, tensor.stride()) for tensor in tensors) for tensors in lists}
+    return 1 if len(dtypes) == 1 and len(layouts) == 1 else len(lists[0])
+
+
+def count(operator, args, kwargs, results):
+    if waits(operator, args, kwargs):
+        count_wait()
+    if uploads(operator, args, kwargs):
+        UPLOADS[caller()] += 1
+    name = operator.overloadpacket.__name__
+    LAUNCHES[name] += launches(operator, args)
+    for result in results if isinstance(results, list | tuple) else [results]:
+        if isinstance(result, torch.Tensor) and not operator.is_view:
+            LARGEST[name] = max(LARGEST[name], result.nbytes)
 
 
 def unwrap(value):
@@ -141,20 +196,22 @@ def unwrap(value):
 
 def dispatch(operator, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    ours, target = [t for t in tensors if isinstance(t, DeviceTensor)], kwargs.get("device")
+    ours = [t for t in tensors if isinstance(t, DeviceTensor)]
+    target = kwargs.get("device")
     if not ours and not is_ours(target):
+        check_generator(operator, kwargs, is_on_device=False)
         return operator(*args, **kwargs)
-    kind, stays = operator.overloadpacket, target is None or is_ours(target)
+    kind = operator.overloadpacket
+    stays = target is None or is_ours(target)
     if kind is aten._has_compatible_shallow_copy_type:
         return False
-    check_arguments(operator, args, kwargs, tensors)
-    by_mask = kind is aten.index and any(t.dtype == torch.bool for t in tensors[1:])
-    to_cpu = (
-        not isinstance(args[0], DeviceTensor) if kind is aten.copy_ else kind is aten._to_copy and not stays
-    )
-    if kind in READS_BACK or by_mask or to_cpu:
-        count_wait()
+    check_generator(operator, kwargs, is_on_device=stays)
+    if len(ours) < len(tensors):
+        check_devices(operator, args, kwargs)
+    if kind in PRODUCTS and not ours[0].is_floating_point():
+        raise NotImplementedError(f"{operator} takes no integers on the device")
     results = FAULTS.get(operator, operator)(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
+    count(operator, args, kwargs, results)
     written = {id(unwrap(t)): t for t in tensors} if operator._schema.is_mutable else {}
 
     def wrap(result):
@@ -182,9 +239,16 @@ def tensor(data, *, device=None, plain=torch.tensor, **kwargs):
     return plain(data, **kwargs).to(device) if is_ours(device) else plain(data, device=device, **kwargs)
 
 
-def attention(*args, plain=torch.nn.functional.scaled_dot_product_attention, **kwargs):
+def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
+    """Without a mask or dropout it is one kernel that stores no scores, as FlashAttention is."""
+    if isinstance(q, DeviceTensor) and attn_mask is None and not dropout_p and q.ndim == 4:
+        fused = aten._scaled_dot_product_flash_attention_for_cpu
+        if torch.is_autocast_enabled(NAME):
+            fused = under_autocast(fused)
+        inputs = [x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)]
+        return fused(*inputs, is_causal=is_causal, scale=scale)[0]
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        return plain(*args, **kwargs)
+        return PLAIN_ATTENTION(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
 def under_autocast(operator, dtype=None):

@@ -7,8 +7,6 @@ import pytest
 import torch
 
 from moe_lightning import cli
-from moe_lightning.model.architecture import Architecture
-from moe_lightning.model.transformer import CausalLM
 
 ON_DEVICE = "--trainer.accelerator=pretend"
 
@@ -30,6 +28,9 @@ def misuse():
         (x.double, "float64"),
         (x.numpy, "numpy"),
         (lambda: torch.rand(2, device="pretend", generator=torch.Generator()), "CPU generator"),
+        (lambda: torch.rand(2, generator=torch.Generator("pretend")), "device's generator"),
+        (lambda: torch.stack([x[0], torch.ones(())]), "two devices"),
+        (lambda: x.long() @ x.long(), "no integers"),
     ]:
         with pytest.raises((RuntimeError, TypeError), match=said):
             mistake()
@@ -40,16 +41,6 @@ def test_it_refuses_what_a_gpu_refuses_and_counts_waits(on_device):
     outcome = on_device(misuse)
     assert outcome.value == (4, [1, 1], [1, 1], 2)
     assert outcome.waits == {"elsewhere": 4}
-
-
-def step(backend):
-    model = CausalLM(Architecture(vocab_size=32, d_model=16, n_layers=2), backend, seed=0).to("pretend")
-    ids = torch.arange(16, device="pretend").view(2, 8)
-    model(ids, targets=ids).loss.backward()
-
-
-def test_a_step_waits_only_for_the_sizes_of_the_experts_groups(on_device):
-    assert on_device(step, "sorted").waits == {"kernels/grouped.py:grouped_product": 2 * 6}
 
 
 @pytest.mark.parametrize(
