@@ -23,6 +23,17 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
+def sharded_like(tensor: Any, rows: Tensor) -> Tensor:
+    """The reverse of `local`: a tensor that is sharded as `tensor` is, and has `rows` in this process."""
+    if not is_sharded(tensor):
+        return rows
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        rows, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+    )
+
+
 def local_rows(tensor: Any) -> slice:
     """Where this process's rows lie in the whole."""
     rows = tensor.shape[0]

@@ -160,14 +160,13 @@ def run_experts(
 def run_filled_slots(
     requested: str, x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights, empty: Tensor
 ) -> Tensor:
-    """`run_experts` where slots may be empty. On a GPU it waits for the device, to count them."""
-    empty_slots = int(empty.sum())
-    if empty_slots == 0:
+    """`run_experts` where slots may be empty. On a GPU sorting them out waits for the device, once."""
+    if not empty.numel() or (empty.is_cpu and not empty.any()):
         return run_experts(requested, x, experts, weights, networks)
     weights = weights.masked_fill(empty, 0.0)  # this discards the kernels' gradient for an empty slot
-    if empty_slots == empty.numel():  # the kernels need at least one row, and the experts a gradient of zero
-        empty = empty.clone()
-        empty[0, 0] = False
+    # If all slots are empty, one is computed: the kernels need a row, and the experts a gradient of zero.
+    empty = empty.clone()
+    empty[0, 0].logical_xor_(empty.all())
     if len(x) == 1:  # the kernels for one token do not sort, so they cannot skip empty slots
         return run_experts(requested, x, experts[~empty][None], weights[~empty][None], networks)
     return run_experts(requested, x, experts, weights, networks, empty)

@@ -24,7 +24,7 @@ WRITTEN_FOR = {
     "CausalLM.cross_entropy": "6c20268b",
     "Experts.forward": "a9d70fe1",
     "FeedForward.forward": "85c1a303",
-    "MuonWithAdamW.update_matrices": "0e0bf22f",
+    "MuonWithAdamW.update_matrices": "91971370",
     "RMSNorm.forward": "16ad8a72",
 }
 # The `forward` methods that a kernel knows how to compute without calling them.

@@ -152,7 +152,7 @@ class FusedNetworks(torch.autograd.Function):
 def fused_experts(
     x: Tensor, experts: Tensor, weights: Tensor, networks: FeedForwardWeights, empty: Tensor | None = None
 ) -> Tensor:
-    assignments, tokens, rows, ends, filled = sort_by_expert(experts, len(networks.w_in), empty)
+    assignments, tokens, rows, ends, filled, _ = sort_by_expert(experts, len(networks.w_in), empty)
     networks = networks.map_tensors(lambda tensor: tensor.contiguous())
     parameters = (networks.w_in, networks.w_out, networks.b_in, networks.b_out)
     dropout = None

@@ -64,9 +64,11 @@ def grouped_experts(
 ) -> Tensor:
     """The products are torch's `grouped_mm`, or else one `mm` for each expert."""
     sorting = sort_by_expert(experts, len(networks.w_in), empty)
+    # A loop over the experts needs their ends in Python. Read back here, they serve the backward pass too.
+    ends = sorting.ends if use_grouped_mm else sorting.ends_on_cpu()
 
     def linear(inputs: Tensor, matrices: Tensor, biases: Tensor | None) -> Tensor:
-        y = GroupedLinear.apply(inputs, matrices.contiguous(), sorting.ends, use_grouped_mm)
+        y = GroupedLinear.apply(inputs, matrices.contiguous(), ends, use_grouped_mm)
         if biases is None:
             return y
         row_experts = experts.flatten()[sorting.assignments]

@@ -1,6 +1,11 @@
-"""Muon's update on a CPU, where iterating on the Gram matrix saves most of the products."""
+"""Muon's update for many matrices at once.
 
-from collections.abc import Sequence
+On a CPU, iterating on the Gram matrix saves most of the products. On a GPU, matrices of one shape go through
+the iteration as one batch, which saves most of the launches.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +13,7 @@ from torch import Tensor
 
 from moe_lightning.kernels.interfaces import Muon
 from moe_lightning.kernels.native import muon as native
-from moe_lightning.shards import local, local_rows, whole
+from moe_lightning.shards import local, local_rows, sharded_like, whole
 
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 # A Gram matrix squares the condition number. Over all five steps float32 would lose 4 digits, so it is
@@ -17,6 +22,10 @@ FIRST_STEPS = 2
 LAST_STEPS = 3
 SMALLEST_NORM = 1e-7
 GRAM_ELEMENTS_PER_THREAD = 2**17  # a batch of this size needs few calls, and still nearly fits the cache
+# The weights that are updated together, which bounds the memory of their temporary copies. A larger parameter
+# goes alone. This many keep a GPU busy for longer than their launches take, and on a CPU few fit the cache.
+ELEMENTS_AT_ONCE = 2**24
+ELEMENTS_AT_ONCE_ON_A_CPU = 2**18
 
 
 def gram_steps(gram: Tensor, steps: int, normalize: bool) -> Tensor:
@@ -79,22 +88,84 @@ def gains_from_grams(parameter: Tensor) -> bool:
     return parameter.is_cpu and parameter.dtype.itemsize >= 4 and 2 * long > 3 * short
 
 
+def rate_of(group: dict[str, Any], parameter: Tensor) -> float:
+    rows, columns = parameter.shape[-2:]
+    return float(group["lr"] * max(1, rows / columns) ** 0.5)
+
+
+def batch_key(parameter: Tensor) -> tuple[torch.Size, str, str]:
+    """Matrices and stacks with equal keys can be joined into one stack."""
+    return parameter.shape[-2:], str(parameter.dtype), str(parameter.device)
+
+
+def portions(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Lists of bounded size, ordered by `batch_key`. They are the same in every process of a sharded run."""
+    portion: list[Tensor] = []
+    elements = 0
+    for parameter in sorted(parameters, key=batch_key):
+        limit = ELEMENTS_AT_ONCE_ON_A_CPU if parameter.is_cpu else ELEMENTS_AT_ONCE
+        if portion and elements + parameter.numel() > limit:
+            yield portion
+            portion = []
+            elements = 0
+        portion.append(parameter)
+        elements += parameter.numel()
+    if portion:
+        yield portion
+
+
+def steps_of_one_shape(optimizer: Muon, parameters: list[Tensor], directions: list[Tensor]) -> list[Tensor]:
+    """Orthogonalize the directions as one batch. They and the steps have this process's rows only."""
+    stacks = []
+    for parameter, direction in zip(parameters, directions, strict=True):
+        if parameter.ndim == 3:  # a shard of a stack holds whole experts
+            stacks.append(direction)
+        else:
+            stacks.append(whole(sharded_like(parameter, direction))[None])
+    batch = stacks[0] if len(stacks) == 1 else torch.cat(stacks)
+    orthogonal = optimizer.orthogonal_steps(batch)
+    # A foreach operator is one launch only if its tensors agree in dtype and strides.
+    orthogonal = orthogonal.to(batch.dtype, memory_format=torch.contiguous_format).contiguous()
+    steps = orthogonal.split([len(stack) for stack in stacks])
+    return [
+        step if parameter.ndim == 3 else step[0, local_rows(parameter)]
+        for parameter, step in zip(parameters, steps, strict=True)
+    ]
+
+
+def update_together(optimizer: Muon, group: dict[str, Any], parameters: list[Tensor]) -> None:
+    """`update_matrix` for each of the parameters, which are ordered by `batch_key`."""
+    beta = group["momentum"]
+    grads = [local(parameter.grad) for parameter in parameters]
+    momenta = [local(optimizer.state[parameter]["momentum"]) for parameter in parameters]
+    torch._foreach_lerp_(momenta, grads, 1 - beta)
+    directions = dict(zip(parameters, torch._foreach_lerp(grads, momenta, beta), strict=True))
+    steps = []
+    for _, members in groupby(parameters, key=batch_key):
+        alike = list(members)
+        steps += steps_of_one_shape(optimizer, alike, [directions.pop(parameter) for parameter in alike])
+    torch._foreach_mul_(steps, [rate_of(group, parameter) for parameter in parameters])
+    weights = [local(parameter) for parameter in parameters]
+    torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+    torch._foreach_sub_(weights, steps)
+
+
 def fast_muon(optimizer: Muon, group: dict[str, Any], parameters: list[Tensor]) -> None:
     beta = group["momentum"]
     decay = 1 - group["lr"] * group["weight_decay"]
     for_native_kernel: list[native.Parameter] = []
+    without_grams: list[Tensor] = []
     batches: dict[int, list[Update]] = {}  # by the matrices' short side
     for parameter in parameters:
         grad = parameter.grad
         assert grad is not None
         momentum = optimizer.state[parameter]["momentum"]
-        rows, columns = parameter.shape[-2:]
-        rate = group["lr"] * max(1, rows / columns) ** 0.5
+        rate = rate_of(group, parameter)
         if native.supports(parameter, grad, momentum):
             for_native_kernel.append(native.Parameter(parameter, grad, momentum, rate))
             continue
         if not gains_from_grams(parameter):
-            optimizer.update_matrix(group, parameter)
+            without_grams.append(parameter)
             continue
 
         momentum.lerp_(grad, 1 - beta)
@@ -105,12 +176,14 @@ def fast_muon(optimizer: Muon, group: dict[str, Any], parameters: list[Tensor]) 
             update = Update(
                 local(parameter)[None], whole(direction)[None], local_rows(parameter), decay, rate
             )
-        side = min(rows, columns)
+        side = min(parameter.shape[-2:])
         batches.setdefault(side, []).append(update)
         matrices = sum(len(waiting.direction) for waiting in batches[side])
         if matrices * side**2 >= GRAM_ELEMENTS_PER_THREAD * torch.get_num_threads():
             apply_through_grams(batches.pop(side))
     for updates in batches.values():
         apply_through_grams(updates)
+    for portion in portions(without_grams):
+        update_together(optimizer, group, portion)
     if for_native_kernel:
         native.native_muon(for_native_kernel, beta, decay)

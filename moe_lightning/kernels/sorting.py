@@ -22,13 +22,21 @@ class Sorting(NamedTuple):
     rows: Tensor  # [tokens, top_k], each assignment's row
     ends: Tensor  # [experts], int32, where each expert's rows end
     filled: Tensor | None = None  # [tokens, top_k]. Where it is false, weigh the entry of `rows` by 0
+    known_ends: Tensor | None = None  # `ends` on the CPU, if they have been read back already
+
+    def ends_on_cpu(self) -> Tensor:
+        """On a GPU this waits for the device, unless the ends have been read back already."""
+        return self.ends.cpu() if self.known_ends is None else self.known_ends
 
     def without_last_expert(self) -> "Sorting":
         """Drop the empty slots, which were sorted as one more expert. On a GPU this waits for the device."""
-        count = int(self.ends[-2])
+        known_ends = self.ends_on_cpu()[:-1]
+        count = int(known_ends[-1])
         filled = self.rows < count
         rows = self.rows.masked_fill(~filled, 0)
-        return Sorting(self.assignments[:count], self.tokens[:count], rows, self.ends[:-1], filled)
+        return Sorting(
+            self.assignments[:count], self.tokens[:count], rows, self.ends[:-1], filled, known_ends
+        )
 
 
 def check_experts(experts: Tensor, count: int, least: int = 0) -> None:

@@ -110,3 +110,22 @@ def test_a_step_leaves_the_gradients_and_resumes_exactly_from_its_state():
     running.step()
     resumed.step()
     torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("elements_at_once", [1, 3000, 2**18])
+def test_matrices_of_one_shape_move_together_as_each_does_alone(elements_at_once, monkeypatch):
+    """A GPU takes this path for every matrix."""
+    monkeypatch.setattr(muon, "gains_from_grams", lambda parameter: False)
+    monkeypatch.setattr(muon, "ELEMENTS_AT_ONCE_ON_A_CPU", elements_at_once)
+    shapes = [*SHAPES, (8, 40), *SHAPES]
+    together = draw(shapes, torch.float64)
+    alone = draw(shapes, torch.float64)
+    optimizers = optimizer(together), optimizer(alone)
+    optimizers[1].backend = "reference"
+    for _ in range(2):
+        for p, q in zip(together, alone, strict=True):
+            p.grad = q.grad = torch.randn_like(p)
+        for each in optimizers:
+            each.step()
+    assert not optimizers[0].usage.bypassed
+    torch.testing.assert_close(together, alone, atol=1e-12, rtol=0)

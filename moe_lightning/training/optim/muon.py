@@ -92,6 +92,10 @@ class MuonWithAdamW(HasFastPaths, torch.optim.Optimizer):
             maximize=False,
         )
 
+    def orthogonal_steps(self, directions: Tensor) -> Tensor:
+        """[n, out, in] -> [n, out, in]"""
+        return orthogonalize(directions.to(iteration_dtype(directions.device, directions.dtype)))
+
     def update_matrix(self, group: dict[str, Any], parameter: Tensor) -> None:
         grad = parameter.grad
         assert grad is not None
@@ -99,17 +103,16 @@ class MuonWithAdamW(HasFastPaths, torch.optim.Optimizer):
         momentum = self.state[parameter]["momentum"]
         momentum.lerp_(grad, 1 - beta)
         direction = grad.lerp(momentum, beta)  # Nesterov momentum
-        direction = direction.to(iteration_dtype(parameter.device, parameter.dtype))
         if parameter.ndim == 3:  # a shard of a stack holds whole experts
-            step = orthogonalize(local(direction))
+            step = self.orthogonal_steps(local(direction))
         else:
-            step = orthogonalize(whole(direction)[None])[0, local_rows(parameter)]
+            step = self.orthogonal_steps(whole(direction)[None])[0, local_rows(parameter)]
         rows, columns = parameter.shape[-2:]
         rate = group["lr"] * max(1, rows / columns) ** 0.5
         decay = 1 - group["lr"] * group["weight_decay"]
         local(parameter).mul_(decay).add_(step, alpha=-rate)
 
-    @fast_path(fast_muon, covers=[update_matrix, iteration_dtype, orthogonalize])
+    @fast_path(fast_muon, covers=[update_matrix, orthogonal_steps, iteration_dtype, orthogonalize])
     def update_matrices(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
         for parameter in parameters:
             self.update_matrix(group, parameter)
