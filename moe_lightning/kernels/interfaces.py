@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from moe_lightning.kernels.documents import Documents
 from moe_lightning.kernels.feedforward import FeedForwardWeights
 
 Rotation = tuple[Tensor, Tensor]  # cos and sin, each [..., time, 1, d_rotary / 2]
@@ -29,7 +30,7 @@ class BatchContext(Protocol):
     def rotation(self) -> Rotation | None: ...
 
     @property
-    def visible(self) -> Tensor | None: ...
+    def visibility(self) -> Tensor | Documents | None: ...
 
     @property
     def cache(self) -> KVCache | None: ...

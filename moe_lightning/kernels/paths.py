@@ -1,5 +1,6 @@
 """Which kernel takes the place of each of the model's methods. Each function has that method's arguments."""
 
+from functools import partial
 from typing import Literal
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from moe_lightning.kernels.backends import decide, run_experts, run_filled_slots
 from moe_lightning.kernels.cross_entropy import chunk_tokens, chunked_cross_entropy
+from moe_lightning.kernels.documents import Documents, attend_by_document
 from moe_lightning.kernels.fast_path import reason_to_call
 from moe_lightning.kernels.feedforward import FeedForwardWeights
 from moe_lightning.kernels.interfaces import (
@@ -62,20 +64,30 @@ def fast_attention(attention: Attention, qkv: Tensor, context: BatchContext) -> 
     if type(attention.scale) is not float or attention.scale <= 0 or not qkv.numel():
         return NotImplemented
     rotation = context.rotation
-    visible = context.visible
+    visibility = context.visibility
     cache = context.cache
+    if isinstance(visibility, Documents) and visibility.ids.shape != qkv.shape[:2]:
+        return NotImplemented
     dropout = attention.dropout if attention.training else 0.0
     learns_positions = rotation is not None and (rotation[0].requires_grad or rotation[1].requires_grad)
-    if visible is None and not dropout and not learns_positions and not torch.compiler.is_compiling():
-        attended = attend_natively(attention, qkv, rotation, cache)
+    needs_torch = dropout or learns_positions or torch.compiler.is_compiling()
+    if not needs_torch and not isinstance(visibility, Tensor):
+        attended = attend_natively(attention, qkv, rotation, visibility, cache)
         if attended is not None:
             return attended
     q, k, v = attention.split_heads(qkv, rotation, cache)
-    return attend_with_torch(q, k, v, visible, dropout, attention.scale)
+    if isinstance(visibility, Documents):
+        attend_causally = partial(attend_with_torch, visible=None, dropout=dropout, scale=attention.scale)
+        return attend_by_document(q, k, v, visibility, attend_causally)
+    return attend_with_torch(q, k, v, visibility, dropout, attention.scale)
 
 
 def attend_natively(
-    attention: Attention, qkv: Tensor, rotation: Rotation | None, cache: KVCache | None
+    attention: Attention,
+    qkv: Tensor,
+    rotation: Rotation | None,
+    documents: Documents | None,
+    cache: KVCache | None,
 ) -> Tensor | None:
     """Causal attention by our compiled kernel, or None if that cannot compute it."""
     widens = cache is None and native_attention.prefers_float32(qkv)
@@ -85,6 +97,11 @@ def attend_natively(
     norm = fusable_norm(attention)
     if norm is None or not native_attention.supports(inputs, rotation, norm, attention.d_head):
         return None
+    starts = None
+    if documents is not None:
+        starts = documents.starts
+        if starts is None:
+            return None
     cached = None
     if cache is not None:
         buffers = cache.layers.get(attention.layer)
@@ -92,7 +109,7 @@ def attend_natively(
             return None
         cached = (*buffers, cache.length)
     attended = native_attention.attend(
-        inputs, attention.heads, attention.d_head, norm, rotation, attention.scale, cached
+        inputs, attention.heads, attention.d_head, norm, rotation, attention.scale, cached, starts
     )
     return attended.to(qkv.dtype) if widens else attended
 
@@ -122,9 +139,8 @@ def attend_with_torch(
     is_causal = visible is None and time > 1
     group_size = q.shape[1] // k.shape[1]
     is_grouped = q.shape[1] != k.shape[1]
-    if (
-        is_grouped and not q.is_cpu
-    ):  # on a GPU, enable_gqa often leaves only the kernel that stores all scores
+    # On a GPU, enable_gqa often leaves only the kernel that stores all scores.
+    if is_grouped and not q.is_cpu:
         k = k.repeat_interleave(group_size, dim=1)
         v = v.repeat_interleave(group_size, dim=1)
         is_grouped = False

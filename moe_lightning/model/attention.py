@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_lightning.kernels.documents import Documents
 from moe_lightning.kernels.fast_path import BackendModule, fast_path
 from moe_lightning.kernels.paths import fast_attention, fast_attention_products
 from moe_lightning.model.architecture import Architecture
@@ -14,16 +15,16 @@ from moe_lightning.model.rotary import Rotation, rotate
 
 
 def visibility(
-    attention_mask: Tensor | None, document_ids: Tensor | None, time: int, past: int, device: torch.device
-) -> Tensor | None:
-    """[batch, 1, time, past + time], true where a query may see a key. None if the causal mask suffices."""
-    if attention_mask is None and document_ids is None and (past == 0 or time == 1):
+    attention_mask: Tensor | None, documents: Documents | None, time: int, past: int, device: torch.device
+) -> Tensor | Documents | None:
+    """Which keys each query may see, as `BatchContext.visibility`. `documents` cover the padding too."""
+    if documents is not None:
+        return documents if past == 0 else documents.visible(past)
+    if attention_mask is None and (past == 0 or time == 1):
         return None
     keys = torch.arange(past + time, device=device)
     queries = keys[past:, None]
     visible = (keys <= queries)[None, None]
-    if document_ids is not None:
-        visible = visible & (document_ids[:, None, past:, None] == document_ids[:, None, None, :])
     if attention_mask is None:
         return visible
     # Padding sees itself, because the softmax of a row that sees nothing is NaN.

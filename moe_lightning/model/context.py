@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_lightning.errors import UserError
+from moe_lightning.kernels.documents import Documents
 from moe_lightning.model.rotary import Rotation
 
 NO_TOKEN = -1
@@ -77,9 +78,14 @@ class BatchContext(NamedTuple):
     attention_mask: Tensor | None  # [batch, time]; false for padding
     stats_mask: Tensor | None  # [batch, time]; the tokens that count in statistics
     rotation: Rotation | None
-    visible: Tensor | None
+    visibility: Tensor | Documents | None  # `visible`, or the documents that stand for it in less memory
     cache: KVCache | None
     history: TokenHistory
+
+    @property
+    def visible(self) -> Tensor | None:
+        """[batch, 1, time, cached + time], true where a query may see a key. None means the causal mask."""
+        return self.visibility.visible() if isinstance(self.visibility, Documents) else self.visibility
 
     def earlier_ids(self, n: int) -> Tensor:
         """[batch, time]: the id `n` places before each token, or -1 if its row or document has none."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moe_lightning.errors import UserError
+from moe_lightning.kernels.documents import Documents
 from moe_lightning.kernels.fast_path import BackendModule, fast_path
 from moe_lightning.kernels.paths import fast_cross_entropy
 from moe_lightning.kernels.precision import product_dtype
@@ -172,9 +173,9 @@ class CausalLM(BackendModule):
         past = 0 if cache is None else cache.length
         self._check_length(input_ids, document_ids, past + time)
         keep = None if attention_mask is None else attention_mask.bool()
-        visible = visibility(keep, document_ids, time, past, input_ids.device)
-        if positions is None and document_ids is not None and visible is not None:
-            positions = visible[:, 0].sum(-1) - 1
+        documents = None if document_ids is None else Documents(document_ids, keep)
+        if positions is None and documents is not None:
+            positions = documents.positions[:, past:]
         elif positions is None:
             positions = torch.arange(past, past + time, device=input_ids.device)
 
@@ -189,7 +190,7 @@ class CausalLM(BackendModule):
             attention_mask=None if keep is None else keep[:, past:],
             stats_mask=None if stats_mask is None else stats_mask.bool(),
             rotation=rotation,
-            visible=visible,
+            visibility=visibility(keep, documents, time, past, input_ids.device),
             cache=cache,
             history=TokenHistory(all_ids, time, keep, document_ids),
         )

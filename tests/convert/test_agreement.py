@@ -34,7 +34,7 @@ def test_a_difference_far_into_the_context_fails_the_command(ours, theirs, tmp_p
 
     def attend(self, x, context):
         window = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril().triu(-40)
-        return stock(self, x, context._replace(visible=window))
+        return stock(self, x, context._replace(visibility=window))
 
     monkeypatch.setattr(Attention, "attend", attend)
     for verb, source, *flags in (["export", "run"], ["import", "llama", "--tokenizer=byte"]):

@@ -82,6 +82,7 @@ def test_a_forecast_runs_its_ladder_there(on_device, small_corpus, tmp_path):
         "--trainer.accelerator=pretend",
     ]
     forecast += ["--widths=[8,16,24]", "--tokens=[1100,2200,4400]", "--data.batch_size=16"]
+    forecast += ["--model.arch.n_layers=1", "--model.arch.moe.num_experts=4", "--flops_per_second=1e9"]
     on_device(run_all, [[*forecast, "--budget=1s", f"--run_dir={tmp_path / 'ladder'}"]])
     runs = [path.parent for path in (tmp_path / "ladder").rglob("summary.json")]
     assert [summary(run)["device"] for run in runs] == ["pretend"] * 18

@@ -46,12 +46,6 @@ def chunked_loss(monkeypatch):
     monkeypatch.setattr(paths, "chunk_tokens", lambda weight: 16)
 
 
-@pytest.fixture(params=["compiled", "torch"])
-def each_kernel_set(request, monkeypatch):
-    if request.param == "torch":
-        monkeypatch.setattr(library, "LIBRARY", None)
-
-
 def test_every_kernel_was_written_for_the_source_as_it_is():
     """If this fails, make the kernel compute what the method now says, and update `WRITTEN_FOR`."""
     model = build("auto")
@@ -132,7 +126,7 @@ def test_a_window_by_a_subclass_or_a_patch_acts(backend, how, monkeypatch):
 
     def attend(self, qkv, context):
         return stock(
-            self, qkv, context._replace(visible=torch.ones(20, 20, dtype=torch.bool).tril().triu(-2))
+            self, qkv, context._replace(visibility=torch.ones(20, 20, dtype=torch.bool).tril().triu(-2))
         )
 
     if how == "patch":

@@ -1,7 +1,8 @@
 // Causal attention with its QK norm and rotary positions, one key-value head of one sequence at a time.
 //
 // Scores are held as [keys, a block of queries], so the softmax never sums across a vector's lanes.
-// Keys after the block are skipped, and the backward pass computes the probabilities again.
+// Keys after the block or before its first document are skipped, and the backward pass computes the
+// probabilities again.
 #pragma once
 #include "norm.h"
 #include "product.h"
@@ -14,14 +15,26 @@ typedef float Scores[QUERIES];  // of one key
 
 struct Attention {
   long batch, time, heads, kv_heads, d_head, half_rotary, threads;
+  long rotation_stride;  // from one sequence's cos and sin to the next one's. 0 if they share their positions
   float scale, eps;
   const float *qkv;              // [batch, time, heads + 2 * kv_heads, d_head]
   const float *q_gain, *k_gain;  // [d_head], or none
-  const float *cos, *sin;        // [time, half_rotary]
+  const float *cos, *sin;        // [time, half_rotary], for all sequences or for each
+  const long *starts;            // [batch, time], where each token's document starts, or none
   float *scratch;                // [threads, attention_scratch]
 
   long stride() const { return (heads + 2 * kv_heads) * d_head; }
   long offset(long sequence, long head) const { return sequence * time * stride() + head * d_head; }
+
+  // With the rotation and the starts of this sequence alone.
+  Attention for_sequence(long sequence) const {
+    Attention one = *this;
+    if (cos) one.cos += sequence * rotation_stride, one.sin += sequence * rotation_stride;
+    if (starts) one.starts += sequence * time;
+    return one;
+  }
+
+  long first_key(long query) const { return starts ? max(0, min(starts[query], query)) : 0; }
 
   // In place; a `direction` of -1 undoes it.
   void rotate(float *x, float direction) const {
@@ -56,12 +69,24 @@ struct Attention {
         copy(d_qkv + at, grad + t * d_head, d_head);
   }
 
-  // p [first + n], for the n queries from `first` on. Its columns past n mean nothing.
+  // Hides from each of the n queries the keys before its document. p's first key is the first query's.
+  void hide_earlier_documents(long first, long n, Scores *p) const {
+    long skipped = first_key(first);
+    int hidden[QUERIES] = {};
+    for (int j = 0; j < n; j++) hidden[j] = first_key(first + j) - skipped;
+    for (int key = 0; key < hidden[n - 1]; key++)
+      EACH_QUERY p[key][j] = key < hidden[j] ? -INFINITY : p[key][j];
+  }
+
+  // p, for the n queries from `first` on, and the keys from `first_key(first)` up to the last query.
+  // Its columns past n mean nothing.
   void probabilities(Matrix q, Matrix k, long first, long n, Scores *p) const {
-    long keys = first + n;
+    long skipped = first_key(first), keys = first + n - skipped;
     if (n < QUERIES) zero(*p, keys * QUERIES);
-    product(keys, n, d_head, k, q.from(first, 0).transposed(), *p, QUERIES);
-    for (int key = 0; key < n; key++) EACH_QUERY p[first + key][j] = j < key ? -INFINITY : p[first + key][j];
+    product(keys, n, d_head, k.from(skipped, 0), q.from(first, 0).transposed(), *p, QUERIES);
+    Scores *diagonal = p + first - skipped;
+    for (int key = 0; key < n; key++) EACH_QUERY diagonal[key][j] = j < key ? -INFINITY : diagonal[key][j];
+    if (starts) hide_earlier_documents(first, n, p);
     float top[QUERIES], total[QUERIES] = {}, factor = scale;
     copy(top, *p, QUERIES);
     for (long key = 1; key < keys; key++) EACH_QUERY top[j] = p[key][j] > top[j] ? p[key][j] : top[j];
@@ -76,10 +101,11 @@ struct Attention {
 EXPORT long attention_scratch(long time, long d_head) { return time * (6 * d_head + 2 * QUERIES); }
 
 // out [batch, time, heads, d_head]
-EXPORT void attention_forward(const Attention &a, float *out) {
-  long size = a.time * a.d_head, group = a.heads / a.kv_heads, width = a.heads * a.d_head;
-  parallel(a.batch * a.kv_heads, a.threads, [&](long task, long worker) {
-    long sequence = task / a.kv_heads, kv_head = task % a.kv_heads;
+EXPORT void attention_forward(const Attention &all, float *out) {
+  long size = all.time * all.d_head, group = all.heads / all.kv_heads, width = all.heads * all.d_head;
+  parallel(all.batch * all.kv_heads, all.threads, [&](long task, long worker) {
+    long sequence = task / all.kv_heads, kv_head = task % all.kv_heads;
+    const Attention a = all.for_sequence(sequence);
     float *scratch = a.scratch + worker * attention_scratch(a.time, a.d_head);
     Scores *p = (Scores *)(scratch + 2 * size);
     Matrix k = a.prepare(a.offset(sequence, a.heads + kv_head), a.k_gain, scratch);
@@ -87,20 +113,22 @@ EXPORT void attention_forward(const Attention &a, float *out) {
     for (long head = kv_head * group; head < (kv_head + 1) * group; head++) {
       Matrix q = a.prepare(a.offset(sequence, head), a.q_gain, scratch + size);
       for (long first = 0; first < a.time; first += QUERIES) {
-        long n = min(QUERIES, a.time - first);
+        long n = min(QUERIES, a.time - first), skipped = a.first_key(first), keys = first + n - skipped;
         a.probabilities(q, k, first, n, p);
         float *to = out + (sequence * a.time + first) * width + head * a.d_head;
-        product(n, a.d_head, first + n, Matrix{*p, QUERIES}.transposed(), v, to, width);
+        product(n, a.d_head, keys, Matrix{*p, QUERIES}.transposed(), v.from(skipped, 0), to, width);
       }
     }
   });
 }
 
 // d_gains [batch * kv_heads, 2, d_head], for q and for k, must be zero.
-EXPORT void attention_backward(const Attention &a, const float *grad, float *d_qkv, float *d_gains) {
-  long d_head = a.d_head, size = a.time * d_head, group = a.heads / a.kv_heads, width = a.heads * d_head;
-  parallel(a.batch * a.kv_heads, a.threads, [&](long task, long worker) {
-    long sequence = task / a.kv_heads, kv_head = task % a.kv_heads;
+EXPORT void attention_backward(const Attention &all, const float *grad, float *d_qkv, float *d_gains) {
+  long d_head = all.d_head, size = all.time * d_head;
+  long group = all.heads / all.kv_heads, width = all.heads * d_head;
+  parallel(all.batch * all.kv_heads, all.threads, [&](long task, long worker) {
+    long sequence = task / all.kv_heads, kv_head = task % all.kv_heads;
+    const Attention a = all.for_sequence(sequence);
     long k_at = a.offset(sequence, a.heads + kv_head), v_at = k_at + a.kv_heads * d_head;
     float *scratch = a.scratch + worker * attention_scratch(a.time, d_head), *values = scratch + size;
     float *d_q = scratch + 3 * size, *d_k = d_q + size, *d_v = d_k + size;
@@ -111,18 +139,19 @@ EXPORT void attention_backward(const Attention &a, const float *grad, float *d_q
     for (long head = kv_head * group; head < (kv_head + 1) * group; head++) {
       Matrix q = a.prepare(a.offset(sequence, head), a.q_gain, scratch + 2 * size);
       for (long first = 0; first < a.time; first += QUERIES) {
-        long n = min(QUERIES, a.time - first), keys = first + n;
+        long n = min(QUERIES, a.time - first), skipped = a.first_key(first), keys = first + n - skipped;
         Matrix d_out{grad + (sequence * a.time + first) * width + head * d_head, width};
         a.probabilities(q, k, first, n, p);
         if (n < QUERIES) zero(*d_p, keys * QUERIES);
-        product(keys, n, d_head, {values, d_head}, d_out.transposed(), *d_p, QUERIES);
+        product(keys, n, d_head, {values + skipped * d_head, d_head}, d_out.transposed(), *d_p, QUERIES);
         float mean[QUERIES] = {}, scale = a.scale;
         for (long key = 0; key < keys; key++) EACH_QUERY mean[j] += p[key][j] * d_p[key][j];
         for (long key = 0; key < keys; key++)
           EACH_QUERY d_p[key][j] = scale * p[key][j] * (d_p[key][j] - mean[j]);
-        product(keys, d_head, n, {*p, QUERIES}, d_out, d_v, d_head, true);
-        product(keys, d_head, n, {*d_p, QUERIES}, q.from(first, 0), d_k, d_head, true);
-        product(n, d_head, keys, Matrix{*d_p, QUERIES}.transposed(), k, d_q + first * d_head, d_head);
+        product(keys, d_head, n, {*p, QUERIES}, d_out, d_v + skipped * d_head, d_head, true);
+        product(keys, d_head, n, {*d_p, QUERIES}, q.from(first, 0), d_k + skipped * d_head, d_head, true);
+        product(n, d_head, keys, Matrix{*d_p, QUERIES}.transposed(), k.from(skipped, 0),
+                d_q + first * d_head, d_head);
       }
       a.prepare_backward(a.offset(sequence, head), a.q_gain, d_q, d_qkv, d_gains + 2 * task * d_head);
     }
@@ -133,12 +162,13 @@ EXPORT void attention_backward(const Attention &a, const float *grad, float *d_q
 
 // For decoding, where `time` is 1: puts the token's key and value after the `past` ones in the cache, which
 // is [batch, kv_heads, capacity, d_head], and attends to all. The scratch is that of `past + 1` tokens.
-EXPORT void attention_step(const Attention &a, float *key_cache, float *value_cache, long capacity, long past,
-                           float *out) {
-  long d_head = a.d_head, group = a.heads / a.kv_heads;
-  parallel(a.batch * a.kv_heads, a.threads, [&](long task, long worker) {
-    long sequence = task / a.kv_heads, kv_head = task % a.kv_heads,
-         k_at = a.offset(sequence, a.heads + kv_head);
+EXPORT void attention_step(const Attention &all, float *key_cache, float *value_cache, long capacity,
+                           long past, float *out) {
+  long d_head = all.d_head, group = all.heads / all.kv_heads;
+  parallel(all.batch * all.kv_heads, all.threads, [&](long task, long worker) {
+    long sequence = task / all.kv_heads, kv_head = task % all.kv_heads;
+    const Attention a = all.for_sequence(sequence);
+    long k_at = a.offset(sequence, a.heads + kv_head);
     float *keys = key_cache + task * capacity * d_head, *values = value_cache + task * capacity * d_head;
     float *q = a.scratch + worker * attention_scratch(past + 1, d_head), *p = q + d_head;
     a.prepare(k_at, a.k_gain, keys + past * d_head);

@@ -34,12 +34,13 @@ class Inputs(NamedTuple):
     qkv: Tensor  # [batch, time, heads + 2 * kv_heads, d_head]
     q_gain: Tensor | None
     k_gain: Tensor | None
-    cos: Tensor | None
+    cos: Tensor | None  # [time, 1, half_rotary], or that for each sequence
     sin: Tensor | None
+    starts: Tensor | None  # [batch, time], where each token's document starts
 
 
 def supports(x: Tensor, rotation: Rotation | None, norm: QKNorm, d_head: int) -> bool:
-    """`x` is [batch, time, width]. All sequences must have the same positions, and each head its own norm."""
+    """`x` is [batch, time, width]. Each head must have a norm of its own."""
     gains = [gain for gain in (norm.q_gain, norm.k_gain) if gain is not None]
     if not applies(x, *gains) or x.ndim != 3 or x.shape[1] > MAX_TIME:
         return False
@@ -47,7 +48,8 @@ def supports(x: Tensor, rotation: Rotation | None, norm: QKNorm, d_head: int) ->
         cos, sin = rotation
         if not applies(cos, sin) or cos.shape != sin.shape:
             return False
-        if cos.shape[:-1] != (x.shape[1], 1) or 2 * cos.shape[-1] > d_head:
+        batch, time, _ = x.shape
+        if cos.shape[:-1] not in ((time, 1), (batch, time, 1)) or 2 * cos.shape[-1] > d_head:
             return False
     return all(gain.shape == (d_head,) for gain in gains)
 
@@ -72,14 +74,17 @@ def as_struct(inputs: Inputs, settings: Settings, past: int = 0) -> declarations
     qkv = inputs.qkv
     batch, time, _, d_head = qkv.shape
     threads = threads_for(qkv.numel() * (past + time))
+    half_rotary = 0 if inputs.cos is None else inputs.cos.shape[-1]
+    shares_positions = inputs.cos is None or inputs.cos.ndim == 3
     return declarations.Attention(
         batch=batch,
         time=time,
         heads=settings.heads,
         kv_heads=settings.kv_heads,
         d_head=d_head,
-        half_rotary=0 if inputs.cos is None else inputs.cos.shape[-1],
+        half_rotary=half_rotary,
         threads=threads,
+        rotation_stride=0 if shares_positions else time * half_rotary,
         scale=settings.scale,
         eps=settings.eps,
         qkv=qkv,
@@ -87,6 +92,7 @@ def as_struct(inputs: Inputs, settings: Settings, past: int = 0) -> declarations
         k_gain=inputs.k_gain,
         cos=inputs.cos,
         sin=inputs.sin,
+        starts=inputs.starts,
         scratch=qkv.new_empty(threads, call("attention_scratch", past + time, d_head)),
     )
 
@@ -112,9 +118,9 @@ class Attend(torch.autograd.Function):
         d_gains = inputs.qkv.new_zeros(batch * ctx.settings.kv_heads, 2, d_head)
         call("attention_backward", as_struct(inputs, ctx.settings), grad.contiguous(), d_qkv, d_gains)
         if inputs.q_gain is None:
-            return None, d_qkv, None, None, None, None
+            return None, d_qkv, None, None, None, None, None
         d_q_gain, d_k_gain = d_gains.sum(0)
-        return None, d_qkv, d_q_gain, d_k_gain, None, None
+        return None, d_qkv, d_q_gain, d_k_gain, None, None, None
 
 
 def attend(
@@ -125,20 +131,23 @@ def attend(
     rotation: Rotation | None,
     scale: float,
     cached: tuple[Tensor, Tensor, int] | None = None,
+    starts: Tensor | None = None,
 ) -> Tensor:
     """[batch, time, sum(heads) * d_head] -> [batch, time, heads[0] * d_head]
 
     `heads` counts the heads of queries, keys and values. To decode one token without gradients, `cached`
-    gives the buffers of keys and values, and the number of tokens that they hold.
+    gives the buffers of keys and values, and the number of tokens that they hold. Without a cache, `starts`
+    may give for each token, as [batch, time], the first token that it sees. They must not fall along a row.
     """
     settings = Settings(heads=heads[0], kv_heads=heads[1], scale=scale, eps=norm.eps)
     if settings.heads % settings.kv_heads:
         raise ValueError(f"{settings.kv_heads} key-value heads do not divide {settings.heads} heads")
+    if starts is not None and (starts.shape != qkv.shape[:2] or starts.dtype != torch.int64):
+        raise IndexError(f"documents of {list(starts.shape)} do not fit tokens of {list(qkv.shape[:2])}")
     qkv = qkv.unflatten(2, (settings.heads + 2 * settings.kv_heads, d_head))
     cos, sin = rotation or (None, None)
-    others = [
-        None if tensor is None else tensor.contiguous() for tensor in (norm.q_gain, norm.k_gain, cos, sin)
-    ]
+    optional = (norm.q_gain, norm.k_gain, cos, sin, starts)
+    others = [None if tensor is None else tensor.contiguous() for tensor in optional]
     inputs = Inputs(qkv.contiguous(), *others)
     if cached is None:
         return Attend.apply(settings, *inputs)

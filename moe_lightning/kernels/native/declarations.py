@@ -50,6 +50,7 @@ class Attention(Struct):  # attention.h
         ("d_head", c_long),
         ("half_rotary", c_long),
         ("threads", c_long),
+        ("rotation_stride", c_long),
         ("scale", c_float),
         ("eps", c_float),
         ("qkv", c_void_p),
@@ -57,6 +58,7 @@ class Attention(Struct):  # attention.h
         ("k_gain", c_void_p),
         ("cos", c_void_p),
         ("sin", c_void_p),
+        ("starts", c_void_p),
         ("scratch", c_void_p),
     )
 
