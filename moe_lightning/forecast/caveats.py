@@ -103,9 +103,8 @@ def unchecked_causality(evidence: Evidence) -> Iterator[Caveat]:
 
 @of_forecast
 def bypassed_fast_paths(evidence: Evidence) -> Iterator[Caveat]:
-    question = evidence.forecast.question
-    if question.budget is None or question.budget.unit != "seconds" or question.flops_per_second:
-        return  # the verdict rests on no measured time
+    if not evidence.forecast.question.rests_on_measured_time:
+        return
     for ladder, arm in evidence.ladder_arms():
         if reasons := bypasses_of(ladder.rungs_of(arm)):
             yield fast_paths_bypassed(arm.name, reasons)

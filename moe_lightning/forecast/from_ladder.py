@@ -12,6 +12,7 @@ from moe_lightning.forecast.caveats import Evidence
 from moe_lightning.forecast.counts import parse_count
 from moe_lightning.forecast.gathering import gather
 from moe_lightning.forecast.ladder.costs import ladder_cost, ladder_needed, out_of_reach
+from moe_lightning.forecast.ladder.filling import filling_size_of_plan
 from moe_lightning.forecast.ladder.runs import Ladder
 from moe_lightning.forecast.ladder.token_prices import TokenPrices
 from moe_lightning.forecast.ladder.verification import VERIFY_FOLDER, add_measurements, write_plans
@@ -19,7 +20,7 @@ from moe_lightning.forecast.laws.families import Forecast
 from moe_lightning.forecast.question import Question
 from moe_lightning.forecast.reporting.files import DATA, FinishedForecast, write_data, write_report
 from moe_lightning.forecast.reporting.sections import no_plan_sentence
-from moe_lightning.forecast.results import ForecastResults, LadderCost, read_forecast
+from moe_lightning.forecast.results import AgainstBaseline, ForecastResults, LadderCost, read_forecast
 from moe_lightning.launch.launcher import Ready, unfinished
 from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.study.design.definition import AUTOMATIC, ArmDefinition
@@ -185,7 +186,22 @@ def gather_ladder(forecast: Forecast, prices: TokenPrices, command: str) -> Fore
             family.tuned = best.settings
         if family.ladder_needed:
             family.ladder_needed = ladder_needed(prices, family.ladder_needed.compute_ratio)
+        if family.plan and family.plan.width and forecast.question.rests_on_measured_time:
+            family.plan.filling_size = filling_size_of_plan(
+                ladder, arm, family.plan.width, family.plan.tokens
+            )
+    withhold_verdicts_on_idle_card(results)
     results.ladder = ladder_cost(prices, forecast.question.budget)
     results.data_sha256 = ladder.study.data_sha256
     results.machines = machines_of(ladder.known())
     return results
+
+
+def withhold_verdicts_on_idle_card(results: ForecastResults) -> None:
+    """Where launching kernels sets the time, a plan's tokens tell of its launches and not of its model."""
+    idle = results.launch_bound
+    if idle:
+        results.winner = None
+    for name, against in results.comparisons.items():
+        if name in idle or results.baseline in idle:
+            results.families[name].against_baseline = AgainstBaseline(against.backtest)

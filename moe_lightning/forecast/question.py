@@ -4,22 +4,12 @@ import math
 import re
 from typing import Literal, NamedTuple
 
+from moe_lightning.durations import parse_seconds
 from moe_lightning.errors import UserError, require
 from moe_lightning.forecast.counts import NUMBER, parse_count
 
 FEWEST_FLOPS = 1e6
 LARGEST_BUDGET = 1e30
-SECONDS_IN = {
-    "s": 1,
-    "sec": 1,
-    "second": 1,
-    "min": 60,
-    "minute": 60,
-    "h": 3600,
-    "hour": 3600,
-    "d": 86400,
-    "day": 86400,
-}
 
 Unit = Literal["flops", "seconds"]
 
@@ -30,16 +20,11 @@ class Budget(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Budget":
-        found = re.fullmatch(rf"({NUMBER}) *([a-z]*)", text.strip().lower())
-        if found:
-            amount = float(found[1])
-            unit = found[2]
-            if len(unit) > 2:  # a plural, which "ms" is not
-                unit = unit.removesuffix("s")
-            if unit in SECONDS_IN and 0 < amount * SECONDS_IN[unit] < LARGEST_BUDGET:
-                return cls(amount * SECONDS_IN[unit], "seconds")
-            if unit in ("", "flop") and FEWEST_FLOPS <= amount < LARGEST_BUDGET:
-                return cls(amount, "flops")
+        if seconds := parse_seconds(text):
+            return cls(seconds, "seconds")
+        found = re.fullmatch(rf"({NUMBER}) *(flops?)?", text.strip().lower())
+        if found and FEWEST_FLOPS <= float(found[1]) < LARGEST_BUDGET:
+            return cls(float(found[1]), "flops")
         raise UserError(
             f"--budget {text[:40]!r} is neither FLOPs nor time. Write it as in 1e20, 90s, 10min or 500h"
         )
@@ -49,6 +34,10 @@ class Question(NamedTuple):
     budget: Budget | None = None
     max_parameters: float | None = None  # in total
     flops_per_second: float | None = None  # assumed, in place of measured times
+
+    @property
+    def rests_on_measured_time(self) -> bool:
+        return self.budget is not None and self.budget.unit == "seconds" and not self.flops_per_second
 
     @classmethod
     def parse(cls, budget: object, max_parameters: object, flops_per_second: float | None) -> "Question":

@@ -13,7 +13,7 @@ from moe_lightning.forecast.laws.law import FinishedRun, Law
 from moe_lightning.forecast.question import Unit
 from moe_lightning.report.plain_data import from_plain
 from moe_lightning.report.verdicts import Verdict
-from moe_lightning.study.results import Interval, Machine
+from moe_lightning.study.results import FillingSize, Interval, Machine
 
 FORMAT_VERSION = 1
 
@@ -59,6 +59,7 @@ class PlanResults:
     val_loss: float
     interval: Interval
     config: str | None = None  # the file that trains it, if the family comes from a config
+    filling_size: FillingSize | None = None  # under a budget in time, if its steps leave the card idle
     # The rest is filled in once the plan has been trained.
     measured_val_loss: float | None = None
     error: float | None = None
@@ -174,6 +175,11 @@ class ForecastResults:
     @property
     def comparisons(self) -> dict[str, AgainstBaseline]:
         return {name: each.against_baseline for name, each in self.families.items() if each.against_baseline}
+
+    @property
+    def launch_bound(self) -> dict[str, FillingSize]:
+        """The families whose plans leave the card idle, so that time decides nothing about them."""
+        return {name: plan.filling_size for name, plan in self.plans.items() if plan.filling_size}
 
     @property
     def is_verified(self) -> bool:

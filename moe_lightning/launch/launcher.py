@@ -1,4 +1,4 @@
-"""What a launcher does, and the launcher for this machine. `slurm.py` has the one for a cluster.
+"""What a launcher does, and the launcher for this machine. `slurm/` has the one for a cluster.
 
 Studies and forecasts train and time all their runs through a launcher:
 
@@ -14,10 +14,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
+from moe_lightning.devices.cards import is_exclusive
 from moe_lightning.errors import UserError
 from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.launch.prices import Price, read_prices, store_prices
-from moe_lightning.launch.processes import LOG, Pool, Slot, Train, failure_reason
+from moe_lightning.launch.processes import LOG, STOP_SECONDS, Pool, Slot, Train, failure_reason
 from moe_lightning.launch.provenance import check_inputs
 from moe_lightning.launch.turns import Timing, time_runs
 
@@ -42,6 +43,11 @@ def unfinished(ready: Ready) -> list[PlannedRun]:
     return list(by_folder.values())
 
 
+def can_share_a_device(runs: Iterable[PlannedRun]) -> bool:
+    """A GPU in exclusive mode admits only one process at a time."""
+    return all(run.config.trainer.accelerator == "cpu" for run in runs) or not is_exclusive()
+
+
 class RunFailed(UserError):
     """A run's process has ended, and the run has neither finished nor diverged."""
 
@@ -57,11 +63,14 @@ class RunFailed(UserError):
 class LocalLauncher:
     """Trains in processes on this machine. The arguments are those of `Pool`."""
 
-    def __init__(self, train: Train, slots: list[Slot], scratch: Path, forks: bool) -> None:
+    def __init__(
+        self, train: Train, slots: list[Slot], scratch: Path, forks: bool, stop_seconds: float = STOP_SECONDS
+    ) -> None:
         self._train = train
         self.slots = slots
         self.scratch = scratch
         self.forks = forks
+        self.stop_seconds = stop_seconds
         self.seconds: dict[Path, float] = {}  # how long each run's process took, by the run's folder
 
     def train(self, ready: Ready) -> Iterator[PlannedRun]:
@@ -87,7 +96,7 @@ class LocalLauncher:
     def time(self, runs: Mapping[str, PlannedRun], file: Path, timing: Timing) -> None:
         for run in runs.values():
             check_inputs(run.inputs)
-        in_turns = timing.at_once > 1
+        in_turns = timing.at_once > 1 and can_share_a_device(runs.values())
         groups = [runs] if in_turns else [{name: run} for name, run in runs.items()]
         rounds: dict[str, list[float]] = {}
         for group in groups:
@@ -98,7 +107,7 @@ class LocalLauncher:
         store_prices(file, rounds, machine | {"in_turns": in_turns})
 
     def _pool(self, slots: list[Slot]) -> closing[Pool]:
-        return closing(Pool(self._train, slots, self.scratch, self.forks))
+        return closing(Pool(self._train, slots, self.scratch, self.forks, self.stop_seconds))
 
 
 def price_steps(

@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,8 @@ import yaml
 from moe_lightning import signals
 
 LOG = "fit.log"
-CHECKPOINT_SECONDS = 30  # how long a run may take to write its checkpoint, once it is told to stop
+STOP_SECONDS = 300.0  # how long runs may take to write their checkpoints, once they are told to stop
+ORPHAN_SECONDS = 30  # the same for a run whose study has died, which nobody is there to hurry
 # Every run imports these late. The fork server imports them once, since that takes longer than a small run.
 PRELOAD = ["torch._dynamo", "torch.utils.tensorboard"]
 
@@ -62,11 +64,14 @@ class Pool:
     the imports. GPU drivers do not survive a fork, so that is for runs on the CPU only.
     """
 
-    def __init__(self, train: Train, slots: list[Slot], scratch: Path, forks: bool) -> None:
+    def __init__(
+        self, train: Train, slots: list[Slot], scratch: Path, forks: bool, stop_seconds: float = STOP_SECONDS
+    ) -> None:
         self.train = train
         self.slots = slots
         self.scratch = scratch
         self.forks = forks
+        self.stop_seconds = stop_seconds
         self.context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
         if forks:
             self.context.set_forkserver_preload([self.train.__module__, *PRELOAD])
@@ -118,8 +123,9 @@ class Pool:
         with signals.deferred():
             for process, _ in self._running.values():
                 process.terminate()
+            deadline = time.monotonic() + self.stop_seconds
             for process, _ in self._running.values():
-                process.join(CHECKPOINT_SECONDS)
+                process.join(max(0, deadline - time.monotonic()))
                 process.kill()
             self._running.clear()
 
@@ -180,7 +186,7 @@ def _process_main(
     `train` is unpickled, which imports its module, only once the environment is set.
     """
     gc.freeze()  # a garbage collection would copy every page that is shared with the fork server
-    signals.exit_with_parent(parent_pid, CHECKPOINT_SECONDS)
+    signals.exit_with_parent(parent_pid, ORPHAN_SECONDS)
     _set_environment(environment, slot)
     _redirect_output(folder / LOG)
     if slot.threads is not None:

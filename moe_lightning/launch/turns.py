@@ -11,6 +11,7 @@ from typing import Any
 
 from moe_lightning.config.callbacks import CheckpointConfig
 from moe_lightning.config.run_config import RunConfig
+from moe_lightning.devices.out_of_memory import BUSY_CARD
 from moe_lightning.errors import UserError
 from moe_lightning.launch.planned import PlannedRun, read_machines
 from moe_lightning.launch.prices import price
@@ -182,7 +183,10 @@ def _all_are_precise(_: str, seconds: Mapping[str, list[float]]) -> bool:
 def _explain_failure(timed_runs: Mapping[str, TimedRun], pool: Pool) -> UserError:
     folder, status = pool.wait_for_one()
     name = next(name for name, timed in timed_runs.items() if timed.folder == folder)
-    message = f"the steps of {name} cannot be timed: {failure_reason(folder, status)}"
-    if len(timed_runs) > 1:
+    reason = failure_reason(folder, status)
+    message = f"the steps of {name} cannot be timed: {reason}"
+    if len(timed_runs) > 1 and BUSY_CARD in reason:
+        message += "\nWith --timed_at_once=1 the models are timed one after another"
+    elif len(timed_runs) > 1:
         message += "\nIf the models do not fit in memory together, lower --timed_at_once"
     return UserError(message)

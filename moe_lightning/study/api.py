@@ -75,9 +75,12 @@ class StudyJob:
 
     def plan(self) -> StudyPlan:
         """On this machine, this tries a few steps of each arm."""
+        job = None
         if isinstance(self.launcher, LocalLauncher):
             self.paces = measure_paces(self.runs, self.launcher)
-        return plan_study(self.runs, self.paces, self.slots)
+        else:
+            job = self.launcher.config.describe()
+        return plan_study(self.runs, self.paces, self.slots, job)
 
     def finish(self) -> FinishedStudy:
         """Train what is missing, time the steps, and write the report."""

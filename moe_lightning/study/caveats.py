@@ -5,9 +5,10 @@ To add one, write a function here that yields a `Caveat` wherever it applies, an
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from statistics import fmean
 
+from moe_lightning.config.layers import expand, is_set
 from moe_lightning.model.architecture import TWIN_TOLERANCE
 from moe_lightning.report.caveats import (
     Caveat,
@@ -17,6 +18,7 @@ from moe_lightning.report.caveats import (
     fast_paths_bypassed,
 )
 from moe_lightning.report.numbers import format_interval
+from moe_lightning.report.verdicts import why_no_verdict_on_time
 from moe_lightning.report.wording import join_names
 from moe_lightning.runs.checkpoint.format import overfits
 from moe_lightning.study.design.search import edge_of
@@ -84,6 +86,16 @@ def unequal_tokens(study: StudyOutline) -> Iterator[Caveat]:
             )
 
 
+def idle_card(study: StudyOutline, names: Iterable[str]) -> str | None:
+    """Why these arms get no verdict on time, if their steps or the baseline's leave the card idle."""
+    sizes = {each: size for name in names for each, size in study.launch_bound(name).items()}
+    if not sizes:
+        return None
+    batch_size = max(size.batch_size for size in sizes.values())
+    width = max(size.width for size in sizes.values())
+    return why_no_verdict_on_time(sizes, batch_size, width)
+
+
 @before_training
 def no_tuning(study: StudyOutline) -> Iterator[Caveat]:
     if not study.trains_its_runs:
@@ -127,6 +139,13 @@ def unchecked_causality(results: StudyResults) -> Iterator[Caveat]:
     for name, arm in results.arms.items():
         if arm.causality_unchecked:
             yield causality_unchecked(name)
+
+
+@after_training
+def uncounted_work(results: StudyResults) -> Iterator[Caveat]:
+    for name, arm in results.arms.items():
+        for sentence in arm.uncounted:
+            yield Caveat(f"The size of {name} is not fully counted: {sentence.rstrip('.')}.", decisive=True)
 
 
 @after_training
@@ -216,6 +235,19 @@ def mixed_machines(results: StudyResults) -> Iterator[Caveat]:
             "The runs differ in hardware, threads, kernels or versions. "
             "The prices hold where they were timed."
         )
+
+
+@after_training
+def mixed_precisions(results: StudyResults) -> Iterator[Caveat]:
+    """Each job on a cluster takes the fastest precision of its node, unless the config names one."""
+    unasked = {
+        precision
+        for arm in results.arms.values()
+        if not is_set(expand(arm.overrides), "trainer.precision")
+        for precision in arm.precisions
+    }
+    if len(unasked) > 1:
+        yield Caveat(f"The runs differ in precision: {join_names(sorted(unasked))}.", decisive=True)
 
 
 @after_training

@@ -60,6 +60,14 @@ class StepPrice:
 
 
 @dataclass(frozen=True)
+class FillingSize:
+    """Sizes that would fill a card on which launching kernels sets a step's time. Either is enough."""
+
+    batch_size: int
+    width: int
+
+
+@dataclass(frozen=True)
 class Curve:
     """One run's validations."""
 
@@ -154,6 +162,7 @@ class ArmOutline:
     twin: str | None
     equal_time: bool
     seeds: list[int]
+    filling_size: FillingSize | None  # None unless its steps leave the card idle
 
     @property
     def varies_experts(self) -> bool:
@@ -173,6 +182,8 @@ class ArmResults(RunGroupWithCurves, ArmOutline):
     learning_rate: float
     price: StepPrice | None
     tokens_per_second: float | None
+    flops_per_second: float | None  # of all its devices
+    utilization: float | None  # the share of a device's measured matrix rate
     peak_memory_bytes: float | None
     max_violation: float | None
     dead_experts: float | None
@@ -181,6 +192,8 @@ class ArmResults(RunGroupWithCurves, ArmOutline):
     devices: list[str]
     kernels: list[str]
     backends: list[str]
+    precisions: list[str]
+    uncounted: list[str]  # what its sizes leave out
     bypassed_fast_paths: dict[str, str]  # the reason, by method
     shown: ShownRun
     difference: Difference  # from the baseline
@@ -222,6 +235,11 @@ class StudyOutline:
         """The length of the longest run."""
         return max(arm.tokens for arm in self.arms.values())
 
+    def launch_bound(self, name: str) -> dict[str, FillingSize]:
+        """Those of this arm and the baseline whose steps leave the card idle, so that time tells nothing."""
+        sizes = {each: self.arms[each].filling_size for each in (name, self.baseline)}
+        return {each: size for each, size in sizes.items() if size is not None}
+
 
 @dataclass(frozen=True, kw_only=True)
 class StudyPlan(StudyOutline):
@@ -231,6 +249,7 @@ class StudyPlan(StudyOutline):
     run_dir: str
     runs_left: int
     estimated_seconds: float | None  # None on a cluster
+    job: str | None  # on a cluster, the options with which each job is submitted
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,8 @@ from moe_lightning.forecast.ladder.costs import out_of_reach
 from moe_lightning.forecast.ladder.scaling import arch_at, scaled, usable_widths
 from moe_lightning.forecast.laws.law import FinishedRun
 from moe_lightning.forecast.question import Budget, Question
+from moe_lightning.forecast.reporting.sections import verdict_section
+from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.launch.prices import Price
 from moe_lightning.launch.turns import Timing
 from moe_lightning.model.architecture import Architecture
@@ -55,9 +57,19 @@ def test_a_wide_model_gets_more_heads_and_every_width_can_be_built():
     assert usable_widths([arch])[:3] == [24, 48, 72]  # a quarter of a head must be whole pairs
 
 
-def test_a_time_budget_is_spent_at_the_price_of_the_planned_width(ladder, monkeypatch, tmp_path):
+def seconds_per_token(family, width):
+    return width**1.5 * 1e-8 * (1 if family == "dense" else 1.5)
+
+
+@pytest.fixture
+def priced():
+    """The families and widths that have been timed."""
+    return []
+
+
+@pytest.fixture
+def prices(ladder, priced, monkeypatch, tmp_path):
     """Known laws in place of runs, and a device on which an MoE's FLOPs take half as long again."""
-    priced = []
 
     def runs_of(arm):
         law = DENSE if arm.name == "dense" else MOE
@@ -69,9 +81,6 @@ def test_a_time_budget_is_spent_at_the_price_of_the_planned_width(ladder, monkey
             for size in sizes
             for d in ladder.rungs.tokens
         ]
-
-    def seconds_per_token(family, width):
-        return width**1.5 * 1e-8 * (1 if family == "dense" else 1.5)
 
     def price_steps(launcher, runs, file, timing):
         shapes = {name: (run.arm, run.config.arch.d_model) for name, run in runs.items()}
@@ -88,6 +97,10 @@ def test_a_time_budget_is_spent_at_the_price_of_the_planned_width(ladder, monkey
         ladder, tmp_path, None, Timing(), devices=2, assumed_flops_per_second=None
     )
     prices.time_ladder()
+    return prices
+
+
+def test_a_time_budget_is_spent_at_the_price_of_the_planned_width(prices, priced):
     results = gather_ladder(prices.forecast(Question(Budget(200, "seconds"))), prices, command="forecast")
     assert results.plans.keys() == results.families.keys()
     for name, plan in results.plans.items():
@@ -100,6 +113,31 @@ def test_a_time_budget_is_spent_at_the_price_of_the_planned_width(ladder, monkey
     needed = out_of_reach(prices, Budget(1e5, "seconds"))
     largest = 2 * needed.tokens[-1] * seconds_per_token("dense", needed.widths[-1])
     assert 1e5 / 100 < largest < needed.seconds < 1e5
+
+
+@pytest.mark.parametrize(("filling_work", "is_idle"), [(1e10, True), (1e7, False)])
+def test_a_plan_that_leaves_the_card_idle_gets_no_verdict_on_time(prices, monkeypatch, filling_work, is_idle):
+    """The rungs are too small for both cards, and the plans are large enough for the second."""
+    in_time = prices.forecast(Question(Budget(200, "seconds")))
+    in_flops = prices.forecast(Question(Budget(in_time.plans["dense"].flops, "flops")))
+    summary = {
+        "val_loss": 2.0,
+        "launch_bound": True,
+        "filling_batch_size": filling_work / 1e4,
+        "flops_per_token": 1e4,
+        "bypassed_fast_paths": {},
+    }
+    monkeypatch.setattr(PlannedRun, "summary", summary)
+    assert gather_ladder(in_flops, prices, command="forecast").comparisons["moe"].verdict
+
+    results = gather_ladder(in_time, prices, command="forecast")
+    assert (results.comparisons["moe"].verdict is None) == is_idle
+    assert ("No verdict on time" in verdict_section(results).points[0]) == is_idle
+    if is_idle:
+        plan = results.plans["moe"]
+        assert results.winner is None
+        assert 1 <= plan.filling_size.batch_size * plan.flops / plan.tokens / filling_work < 2
+        assert plan.filling_size.width > plan.width
 
 
 @pytest.mark.parametrize(

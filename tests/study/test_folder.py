@@ -134,3 +134,12 @@ def test_a_study_that_took_its_times_from_whole_runs_keeps_its_runs_and_its_repo
     assert (folder / "budgets/dense/steps-32/seed-0").is_dir()
     assert (folder / "release-0.1.0/results.json").read_bytes() == (VERSION_1 / "results.json").read_bytes()
     assert json.loads((folder / "study.json").read_text())["machines"][0]["moe_lightning"] == "0.1.0"
+
+
+def test_a_study_keeps_the_precision_of_the_machine_on_which_it_began(base_config):
+    study, folder = begin(base_config)
+    assert {arm.config.trainer.precision for arm in study.arms} == {"32-true"}
+    stored = (folder / "study.json").read_text()
+    (folder / "study.json").write_text(stored.replace("32-true", "bf16-mixed"))  # as on a newer card
+    study, found = begin(base_config)
+    assert (found, {arm.config.trainer.precision for arm in study.arms}) == (folder, {"bf16-mixed"})

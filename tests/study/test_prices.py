@@ -5,8 +5,10 @@ import random
 import pytest
 from scipy import stats
 
+from moe_lightning.config.run_config import RunConfig
 from moe_lightning.errors import UserError
 from moe_lightning.launch.launcher import LocalLauncher, price_steps
+from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.launch.prices import price, read_prices
 from moe_lightning.launch.processes import Slot
 from moe_lightning.launch.timer import median_interval
@@ -93,3 +95,22 @@ def test_a_file_of_prices_that_cannot_be_read_is_named(text, message, tmp_path):
     (tmp_path / "clock.json").write_text(text)
     with pytest.raises(UserError, match=message):
         read_prices(tmp_path / "clock.json")
+
+
+@pytest.mark.parametrize(("accelerator", "groups"), [("cuda", [["a"], ["b"]]), ("cpu", [["a", "b"]])])
+def test_on_a_card_in_exclusive_mode_the_runs_are_timed_one_after_another(
+    accelerator, groups, tmp_path, monkeypatch
+):
+    timed = []
+
+    def time_runs(runs, timing, pool):
+        timed.append(list(runs))
+        return {name: [0.1] * 24 for name in runs}, {}
+
+    monkeypatch.setattr("moe_lightning.launch.launcher.is_exclusive", lambda: True)
+    monkeypatch.setattr("moe_lightning.launch.launcher.time_runs", time_runs)
+    run = PlannedRun("arm", RunConfig().with_trainer(accelerator=accelerator), tmp_path)
+    local = LocalLauncher(print, [Slot()], tmp_path, forks=False)
+    prices = price_steps(local, {"a": run, "b": run}, tmp_path / "clock.json")
+    assert timed == groups
+    assert prices["b"].machine["in_turns"] == (len(groups) == 1)

@@ -28,10 +28,12 @@ from moe_lightning.study.design.arms import Arm, ArmSize, Study
 from moe_lightning.study.design.definition import ArmDefinition
 from moe_lightning.study.design.protocol import StudyProtocol
 from moe_lightning.study.judging.gathering import gather
+from moe_lightning.study.judging.outline import plan_study
 from moe_lightning.study.reporting import plots
-from moe_lightning.study.reporting.sections import detail_sections, reproduction_section
+from moe_lightning.study.reporting.sections import detail_sections, plan_sections, reproduction_section
 from moe_lightning.study.reporting.verdict import verdict_section
 from moe_lightning.study.results import read_results
+from moe_lightning.study.running.estimates import measure_paces
 from moe_lightning.study.running.runs import StudyRuns
 
 NAME = "<img src=x onerror=alert(1)> [red]*a*|_b_ $\\frac$ :smile:"
@@ -44,13 +46,15 @@ def make_arm(name, moe, flops, active):
     return Arm(ArmDefinition(name), config, ArmSize(5000, active, flops), tokens_per_step=10)
 
 
-def finished(root, name=NAME, rounds=None, moe_loss=1.5, slowness=lambda run: 1, bypassed=None):
-    """The MoE takes 4 times the baseline's 10 s, and its loss is halfway between the baseline's two."""
+def finished(root, name=NAME, rounds=None, moe_loss=1.5, slowness=lambda run: 1, bypassed=None, figures=None):
+    """The MoE takes 4 times the baseline's 10 s, and its loss is halfway between the baseline's two.
+
+    `figures` are more keys for the summaries, by arm.
+    """
     arms = [make_arm(name, MoEConfig(2, 1), 400, 1100), make_arm("dense", None, 100, 1000)]
     runs = StudyRuns(Study(name, arms, arms[1], StudyProtocol([0, 1, 2]), "f00d", 2000), root)
     machine = describe_machine(1)
     dense, moe = rounds or ([0.1] * 24, [0.4] * 24)
-    store_prices(runs.prices_file, {"dense": dense, name: moe}, machine | {"in_turns": True})
     while waiting := unfinished(runs.known):
         for run in waiting:
             is_moe = run.arm == name
@@ -67,10 +71,13 @@ def finished(root, name=NAME, rounds=None, moe_loss=1.5, slowness=lambda run: 1,
                 "sample": SAMPLE,
                 "expert_usage": [[0.3, 0.7]] if is_moe else None,
                 "bypassed_fast_paths": bypassed if bypassed and is_moe else {},
+                **vars(arms[0 if is_moe else 1].size),
+                **(figures or {}).get(run.arm, {}),
             }
             run.path.mkdir(parents=True)
             (run.path / "summary.json").write_text(json.dumps(summary))
             (run.path / "machines.json").write_text(json.dumps([machine]))
+        store_prices(runs.prices_file, {"dense": dense, name: moe}, machine | {"in_turns": True})
     return runs, gather(runs, "compare ```")
 
 
@@ -199,6 +206,46 @@ def test_a_bypassed_fast_path_is_a_caveat_next_to_a_verdict_on_time_and_nowhere_
     assert any(point.startswith(expected) for point in verdict_section(results).points)
     untimed = replace(results, equal_time=False)
     assert not any("fast path" in caveat.text for caveat in caveats_of_results(untimed))
+
+
+@pytest.mark.parametrize("idle", ["moe", "dense"])
+def test_steps_that_leave_the_card_idle_get_no_verdict_on_time(tmp_path, idle):
+    figures = {idle: {"launch_bound": True, "filling_batch_size": 512, "filling_width": 384}}
+    runs, results = finished(tmp_path, "moe", figures=figures)
+    assert not (tmp_path / "budgets").exists()
+    assert results.arms["moe"].at_equal_time is None
+    on_tokens, on_time = verdict_section(results).points[:2]
+    assert on_tokens.startswith("moe wins against dense at equal tokens")
+    assert on_time.startswith(
+        f"moe against dense at equal time: no verdict. The steps of {idle} are so small"
+    )
+    assert on_time.endswith("A batch size of about 512 would fill it, or a width of about 384.")
+    plan = plan_study(runs, measure_paces(runs, NoLauncher()), slots=1, job=None)
+    assert plan.runs_left == 0
+    assert any("Expect no verdict on time for moe" in point for point in plan_sections(plan)[0].points)
+
+
+class NoLauncher:
+    def train(self, ready):
+        assert not ready()
+        return []
+
+
+def test_the_report_names_the_back_end_and_says_how_busy_the_device_was(tmp_path):
+    moe = {"backend": "sorted", "precision": "bf16-mixed", "flops_per_second": 2.5e13, "utilization": 0.125}
+    results = results_of(tmp_path, "moe", figures={"moe": moe, "dense": {"precision": "16-mixed"}})
+    (section,) = [each for each in detail_sections(results) if each.heading == "Use of the device"]
+    assert section.table.rows[0] == ["moe", "sorted", "bf16-mixed", "25,000.0", "12.5%"]
+    assert "The runs differ in precision: 16-mixed and bf16-mixed." in results.decisive_caveats
+    asked = with_arm(results, "moe", overrides={"trainer": {"precision": "bf16-mixed"}})
+    assert not any("precision" in caveat.text for caveat in caveats_of_results(asked))
+
+
+def test_an_arm_has_the_size_of_the_model_that_trained(tmp_path):
+    figures = {"moe": {"active_parameters": 730, "uncounted": ["The FLOPs of Latent are left out."]}}
+    results = results_of(tmp_path, "moe", figures=figures)
+    assert results.arms["moe"].match.off_by == pytest.approx(-0.27)
+    assert any("Latent are left out" in caveat for caveat in results.decisive_caveats)
 
 
 def test_a_verdict_that_the_prices_interval_would_undo_is_withdrawn(tmp_path):

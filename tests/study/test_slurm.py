@@ -76,6 +76,40 @@ def test_a_study_is_left_interrupted_and_collected_and_has_the_local_losses(
 
 
 @pytest.mark.slurm
+def test_the_time_limit_of_one_job_leaves_the_rest_of_its_array_running(write_study, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    waiting = {"class_path": "tests.callbacks.AwaitScheduler", "init_args": {"steps": [3, 9]}}
+    study = write_study({"a": {}, "b": {}}, seeds=[0], equal_time=False, **{"trainer.callbacks": [waiting]})
+    command = [sys.executable, "-m", "moe_lightning", "compare", f"--config={study}", "--launcher=slurm"]
+
+    def has_said(arm, words):
+        log = Path(f"far/arms/{arm}/seed-0/fit.log")
+        return log.exists() and words in log.read_text()
+
+    def describe(job):
+        return slurm("squeue", "--noheader", f"--jobs={job}", "--Format=State,RestartCnt").split()
+
+    with subprocess.Popen([*command, "--run_dir=far"]) as process:
+        try:
+            wait_for(lambda: process.poll() or all(has_said(arm, "waiting in step 3") for arm in "ab"))
+            sibling, last = sorted(jobs())
+            # The last job of an array has the array's id as its own, so its requeue could take all of them.
+            assert slurm("squeue", "--noheader", f"--jobs={last}", "--format=%A") == last.partition("_")[0]
+            slurm("scontrol", "update", f"JobId={last}", "TimeLimit=5")  # minutes, so the warning is due
+            wait_for(lambda: describe(last)[1] == "1")
+            assert has_said("b", "with a checkpoint at step 3")
+            assert describe(sibling) == ["RUNNING", "0"]
+            assert not has_said("a", "stopped")
+        finally:
+            process.terminate()
+            process.wait()
+            for job in jobs():
+                slurm("scancel", job)
+    wait_for(lambda: not jobs())
+
+
+@pytest.mark.slurm
 def test_a_refused_or_failed_job_is_explained(compare, write_study, tmp_path):
     slurm("sinfo")
     study = write_study({"a": {}, "b": {}}, seeds=[0], **{"trainer.max_time": "00:00:00:00"})
@@ -94,6 +128,7 @@ def test_a_refused_or_failed_job_is_explained(compare, write_study, tmp_path):
         (["--launcher=slurm", "--parallel=2"], "Use --slurm.at_once"),
         (["--launcher=slurm", "--slurm.minutes=0"], "slurm.minutes must be at least 3"),
         (["--launcher=slurm", "--slurm.options={array: 0-3}"], "cannot set array"),
+        (["--launcher=slurm", "--trainer.accelerator=auto"], "Add --slurm.gpus=1"),
         (["--launcher=slurm", "--trainer.strategy=ddp"], "trainer.devices must be the number"),
         (
             ["--launcher=slurm", "--trainer.accelerator=cuda", "--trainer.devices=8"],

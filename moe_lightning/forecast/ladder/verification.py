@@ -50,7 +50,7 @@ def add_measurements(
 
     baseline = results.baseline
     for name, against in results.comparisons.items():
-        if name in losses and baseline in losses:
+        if name in losses and baseline in losses and against.verdict:
             difference = losses[name] - losses[baseline]
             against.measured_difference = difference
             # The baseline's frontier keeps its slope, and is moved to go through its measured loss.

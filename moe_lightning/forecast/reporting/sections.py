@@ -22,7 +22,8 @@ from moe_lightning.report.numbers import (
     format_ratio,
 )
 from moe_lightning.report.sections import Section, make_table
-from moe_lightning.report.verdicts import state_difference, state_verdict
+from moe_lightning.report.verdicts import state_difference, state_verdict, why_no_verdict_on_time
+from moe_lightning.study.results import FillingSize
 
 SHOWN_DIFFERENCES = 4  # of a backtest, in one sentence
 
@@ -214,7 +215,9 @@ def verdict_section(results: ForecastResults) -> Section:
         if against.verdict:
             points.append(comparison(results, name, against))
     with_laws = [family for family in results.families.values() if family.law]
-    if len(with_laws) > 2 and results.winner:
+    if idle := results.launch_bound:
+        points.append(no_verdict_on_time(idle))
+    elif len(with_laws) > 2 and results.winner:
         points.append(f"{results.winner} wins against every other family.")
     elif len(with_laws) > 2 and results.lowest:
         points.append(
@@ -223,6 +226,13 @@ def verdict_section(results: ForecastResults) -> Section:
     if not points:
         points.append("There is no verdict. It needs a plan for the baseline, and one for another family.")
     return Section("Verdict", points=points, highlighted=True)
+
+
+def no_verdict_on_time(idle: Mapping[str, FillingSize]) -> str:
+    batch_size = max(size.batch_size for size in idle.values())
+    width = max(size.width for size in idle.values())
+    reason = why_no_verdict_on_time(idle, batch_size, width)
+    return f"No verdict on time. {reason} Raise the budget or --data.batch_size, or give the budget in FLOPs."
 
 
 def comparison(results: ForecastResults, name: str, against: AgainstBaseline) -> str:

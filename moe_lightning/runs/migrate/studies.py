@@ -102,6 +102,11 @@ def _arm_results(arm: Plain, learning_rates: list[float]) -> Plain:
         "causality_unchecked": False,
         "kernels": [],
         "backends": [],
+        "precisions": [],
+        "uncounted": [],
+        "flops_per_second": None,
+        "utilization": None,
+        "filling_size": None,
         "bypassed_fast_paths": {},
         "against_total_twin": None,
     }

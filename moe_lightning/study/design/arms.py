@@ -1,11 +1,13 @@
 """A study with every setting resolved: what each arm trains, and how large it is."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from moe_lightning.config.run_config import RunConfig
-from moe_lightning.launch.planned import PlannedRun, Role
+from moe_lightning.launch.planned import PlannedRun, Role, summaries_of
 from moe_lightning.model.accounting import measure
 from moe_lightning.model.architecture import TWIN_TOLERANCE, Architecture
 from moe_lightning.runs.record import RunRecord
@@ -36,9 +38,20 @@ class ArmSize:
     flops_per_token: int
 
     @classmethod
-    def of(cls, arch: Architecture, experts_per_token: float | None = None) -> "ArmSize":
-        size = measure(arch, experts_per_token)
+    def of(cls, arch: Architecture) -> "ArmSize":
+        size = measure(arch)
         return cls(size.total_parameters, size.active_parameters, size.flops_per_token)
+
+
+SIZE_KEYS = [each.name for each in fields(ArmSize)]
+
+
+def measured_size(runs: Sequence[PlannedRun]) -> ArmSize | None:
+    """The mean over finished runs, which differ if their tokens took different numbers of experts."""
+    summaries = summaries_of(runs)
+    if not summaries:
+        return None
+    return ArmSize(**{key: round(fmean(summary[key] for summary in summaries)) for key in SIZE_KEYS})
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from moe_lightning.config.arguments import Arguments
 from moe_lightning.config.parser import Parser
 from moe_lightning.errors import require
-from moe_lightning.launch.slurm import SlurmConfig
+from moe_lightning.launch.slurm.config import SlurmConfig
 from moe_lightning.launch.turns import Timing
 from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.study.design.definition import AUTOMATIC, StudyDefinition, is_study, parse_definition

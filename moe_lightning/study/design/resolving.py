@@ -43,7 +43,9 @@ class OpenedData(NamedTuple):
 class StudyResolver:
     def __init__(self, request: StudyRequest) -> None:
         self.request = request
-        self.trainers: list[Trainer] = []  # one for each arm and trial, to tell which devices they use
+        # One of each for every arm and trial, to tell which devices they use.
+        self.trainers: list[Trainer] = []
+        self.configs: list[RunConfig] = []
         self._opened: dict[str, OpenedData] = {}  # by the settings that decide the tokens
 
     def resolve(self, begun: AsBegun | None = None) -> Study:
@@ -101,7 +103,7 @@ class StudyResolver:
         layers = [layer for layer in (definition.overrides, trial_settings) if layer]
         if layers:
             setup = setup.with_flags(*layers)
-        arm = as_twin(self._checked_arm(definition, setup))
+        arm = as_twin(self._with_precision(self._checked_arm(definition, setup)))
 
         kept = {key: value for key, value in defaults.items() if key not in trial_settings}
         if not kept:
@@ -112,6 +114,15 @@ class StudyResolver:
         as_begun = self._checked_arm(definition, RunSetup.from_config(RunConfig.from_dict(values)))
         return replace(as_begun, matched_total=arm.matched_total)
 
+    def _with_precision(self, arm: Arm) -> Arm:
+        """Fix the precision that this machine has just chosen for it, so that all its runs take that one.
+
+        A cluster's login node cannot tell what the other nodes have, so there each job chooses.
+        """
+        if arm.config.trainer.precision is not None or self.request.slurm is not None:
+            return arm
+        return replace(arm, config=arm.config.with_trainer(precision=self.trainers[-1].precision))
+
     def _checked_arm(self, definition: ArmDefinition, setup: RunSetup) -> Arm:
         data = setup.datamodule
         if not isinstance(data, CorpusDataModule):
@@ -120,6 +131,7 @@ class StudyResolver:
             )
         trainer = self._planning_trainer(setup)
         self.trainers.append(trainer)
+        self.configs.append(setup.config)
         opened = self._open_data(setup, data, trainer)
         arch = setup.build_module(setup.arch_for(opened.module.text_tokenizer.vocab_size)).arch
         config = replace(setup.config.with_arch(arch), run_dir=None)

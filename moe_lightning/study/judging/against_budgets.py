@@ -38,6 +38,8 @@ def baseline_needs(
     if tokens is None:
         return None
     seconds = cost_to_reach(arm.val_loss, losses_by_seconds(budgets))
+    if arm.filling_size or baseline.filling_size:  # then the seconds are those of launching kernels
+        seconds = None
     token_ratio = tokens / arm.trained_tokens
     return BaselineNeeds(
         tokens=token_ratio,

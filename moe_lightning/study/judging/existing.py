@@ -4,15 +4,13 @@ import glob
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import fields
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean
 
 from moe_lightning.errors import UserError, require
 from moe_lightning.launch.planned import PlannedRun, summaries_of
 from moe_lightning.runs.folder import RunFolder
-from moe_lightning.study.design.arms import Arm, ArmSize, Study
+from moe_lightning.study.design.arms import SIZE_KEYS, Arm, Study, measured_size
 from moe_lightning.study.design.definition import ArmDefinition, check_arm_name
 from moe_lightning.study.design.protocol import StudyProtocol
 from moe_lightning.study.results import read_results
@@ -20,8 +18,6 @@ from moe_lightning.study.running.comparable import check_losses_compare, check_o
 from moe_lightning.study.running.folder import RUNS, StudyFolder
 from moe_lightning.study.running.manifest import name_suffix
 from moe_lightning.study.running.runs import StudyRuns
-
-SIZE_KEYS = [each.name for each in fields(ArmSize)]
 
 
 class ExistingRuns(StudyRuns):
@@ -107,10 +103,10 @@ def open_run(name: str, path: Path) -> PlannedRun:
 
 
 def arm_of(runs: Sequence[PlannedRun]) -> Arm:
-    """Its size is the mean of its runs', which differ if their tokens took different numbers of experts."""
     first = runs[0]
     summaries = summaries_of(runs)
-    size = ArmSize(**{key: round(fmean(summary[key] for summary in summaries)) for key in SIZE_KEYS})
+    size = measured_size(runs)
+    assert size is not None  # every run has finished
     return Arm(ArmDefinition(first.arm), first.config, size, summaries[0]["tokens"] // first.steps)
 
 

@@ -9,7 +9,7 @@ from moe_lightning.launch.planned import PlannedRun, bypasses_of, summaries_of
 from moe_lightning.launch.provenance import our_version
 from moe_lightning.report.plain_data import from_plain
 from moe_lightning.study.caveats import caveats_of_results
-from moe_lightning.study.design.arms import Arm, ArmSize, Study
+from moe_lightning.study.design.arms import Arm, Study, measured_size
 from moe_lightning.study.judging.against_budgets import allowing_for_price, baseline_needs
 from moe_lightning.study.judging.outline import outline_study, relative_paths
 from moe_lightning.study.judging.statistics import difference_between
@@ -29,7 +29,7 @@ from moe_lightning.study.results import (
     TrialResult,
 )
 from moe_lightning.study.running.manifest import Manifest
-from moe_lightning.study.running.runs import StudyRuns
+from moe_lightning.study.running.runs import StudyRuns, filling_size
 
 
 def gather(runs: StudyRuns, command: str, manifest: Manifest | None = None) -> StudyResults:
@@ -80,16 +80,22 @@ def mean_of(runs: Sequence[PlannedRun], key: str) -> float | None:
 
 
 def as_measured(runs: StudyRuns) -> Study:
-    """Each arm as it was tuned, with its size at the mean number of experts that its runs' tokens took."""
+    """Each arm as it was tuned, with the size of the model that its runs really trained."""
     arms = {}
     for arm in runs.study.arms:
         tuned = runs.tuned(arm) or arm
         finished = [run for run in runs.reported_runs(arm) if run.has_finished]
-        experts_per_token = mean_of(finished, "experts_per_token")
-        if experts_per_token is not None and runs.trains_its_runs:
-            tuned = replace(tuned, size=ArmSize.of(tuned.arch, experts_per_token))
-        arms[arm.name] = tuned
+        arms[arm.name] = replace(tuned, size=measured_size(finished) or tuned.size)
+    for name, arm in arms.items():
+        moe = next((each for each in runs.study.arms if is_total_twin(arm, each)), None)
+        if moe is not None:
+            arms[name] = replace(arm, matched_total=arms[moe.name].size.total_parameters)
     return replace(runs.study, arms=list(arms.values()), baseline=arms[runs.study.baseline.name])
+
+
+def is_total_twin(twin: Arm, arm: Arm) -> bool:
+    """By the sizes that were planned."""
+    return arm.arch.moe is not None and twin.matched_total == arm.size.total_parameters
 
 
 def price_of(runs: StudyRuns, arm: Arm) -> StepPrice | None:
@@ -138,13 +144,15 @@ def describe_arm(runs: StudyRuns, arm: Arm, outline: ArmOutline) -> ArmResults:
         difference = compare_with(runs, arm, baseline, runs.reported_runs(baseline))
 
     return ArmResults(
-        **vars(replace(outline, seeds=[run.seed for run in seeds])),
+        **vars(replace(outline, seeds=[run.seed for run in seeds], filling_size=filling_size(seeds))),
         **vars(group),
         tuning=describe_trials(runs, arm),
         best_trial=best.name if best else None,
         learning_rate=tuned.rate,
         price=price,
         tokens_per_second=tokens_per_second,
+        flops_per_second=mean_of(seeds, "flops_per_second"),
+        utilization=mean_of(seeds, "utilization"),
         peak_memory_bytes=mean_of(seeds, "peak_memory_bytes"),
         max_violation=mean_of(seeds, "max_violation"),
         dead_experts=mean_of(seeds, "dead_experts"),
@@ -153,6 +161,8 @@ def describe_arm(runs: StudyRuns, arm: Arm, outline: ArmOutline) -> ArmResults:
         devices=names_in(seeds, "device"),
         kernels=names_in(seeds, "kernels"),
         backends=names_in(seeds, "backend"),
+        precisions=names_in(seeds, "precision"),
+        uncounted=sorted({what for summary in summaries for what in summary.get("uncounted", [])}),
         bypassed_fast_paths=bypasses_of(seeds),
         shown=shown_run(tuned, seeds),
         difference=difference,
@@ -207,10 +217,10 @@ def at_equal_time(runs: StudyRuns, arm: Arm) -> AtEqualTime | None:
 
 def against_total_twin(runs: StudyRuns, arm: Arm) -> AgainstTwin | None:
     study = runs.study
-    if arm.arch.moe is None or arm is study.baseline:
+    if arm is study.baseline:
         return None
     for twin in study.arms:
-        if twin.matched_total == arm.size.total_parameters and twin is not study.baseline:
+        if is_total_twin(twin, arm) and twin is not study.baseline:
             return AgainstTwin(twin.name, compare_with(runs, arm, twin, runs.reported_runs(twin)))
     return None
 

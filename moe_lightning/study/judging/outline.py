@@ -43,6 +43,7 @@ def outline_arm(arm: Arm, study: Study) -> ArmOutline:
         twin=arm.definition.twin,
         equal_time=study.is_timed(arm),
         seeds=[seed + arm.definition.seed_offset for seed in study.seeds],
+        filling_size=None,  # only runs can tell
     )
 
 
@@ -60,12 +61,13 @@ def outline_study(study: Study, trains_its_runs: bool = True) -> StudyOutline:
     )
 
 
-def plan_study(runs: StudyRuns, paces: dict[str, Pace], slots: int | None) -> StudyPlan:
+def plan_study(runs: StudyRuns, paces: dict[str, Pace], slots: int | None, job: str | None) -> StudyPlan:
     """`slots` is how many runs train at once. Without it, as on a cluster, no time is estimated."""
     outline = outline_study(runs.study)
     arms = {}
     for name, arm in outline.arms.items():
         seconds = arm.steps * paces[name].step_seconds if slots else None
+        arm = replace(arm, filling_size=paces[name].filling_size)
         arms[name] = ArmPlan(**vars(arm), estimated_train_seconds=seconds)
     left = seconds_left(runs, paces)
     return StudyPlan(
@@ -73,4 +75,5 @@ def plan_study(runs: StudyRuns, paces: dict[str, Pace], slots: int | None) -> St
         run_dir=str(runs.root),
         runs_left=len(left),
         estimated_seconds=sum(left) / slots if slots else None,
+        job=job,
     )

@@ -124,7 +124,8 @@ def draw_at_equal_time(axes: Axes, results: StudyResults, style: PlotStyle) -> N
         if arm.at_equal_time:
             draw_difference(axes, row, arm, arm.at_equal_time, arm.at_equal_time.difference, colour)
         else:
-            axes.annotate(" diverged" if arm.equal_time else " not run", (0, row), va="center", color=colour)
+            has_diverged = arm.equal_time and not results.launch_bound(name)
+            axes.annotate(" diverged" if has_diverged else " not run", (0, row), va="center", color=colour)
     label_differences(axes, "At equal wall time", results, style)
 
 

@@ -8,7 +8,7 @@ from moe_lightning.report.caveats import caveat_sections
 from moe_lightning.report.numbers import format_count, format_duration, format_interval, format_optional
 from moe_lightning.report.sections import EMPTY_CELL, Picture, Row, Section, Table, make_table
 from moe_lightning.report.wording import counted, join_names
-from moe_lightning.study.caveats import before_training
+from moe_lightning.study.caveats import before_training, idle_card
 from moe_lightning.study.design.search import Search
 from moe_lightning.study.results import (
     ArmOutline,
@@ -50,9 +50,15 @@ def plan_points(plan: StudyPlan) -> Iterator[str]:
     baseline = plan.arms[plan.baseline]
     passes = f"{baseline.passes:,.2f} passes over the data" if baseline.passes else "streamed"
     yield f"{baseline.tokens:,} tokens in {baseline.steps:,} steps; {passes}"
-    timed = [name for name, arm in plan.arms.items() if arm.equal_time]
+    to_be_timed = [name for name, arm in plan.arms.items() if arm.equal_time]
+    idle = [name for name in to_be_timed if plan.launch_bound(name)]
+    if idle:
+        yield f"Expect no verdict on time for {join_names(idle)}. {idle_card(plan, idle)}"
+    timed = [name for name in to_be_timed if name not in idle]
     if timed:
         yield f"For each seed, {plan.baseline} trains again for the time of {join_names(timed)}"
+    if plan.job:
+        yield f"Each job asks for {plan.job}"
     seconds = plan.estimated_seconds
     how_long = "as jobs" if seconds is None else f"about {format_duration(seconds)}"
     yield f"{plan.runs_left} runs to go, {how_long}, in {plan.run_dir}"
@@ -78,6 +84,8 @@ def detail_sections(results: StudyResults, search_plots: Sequence[Picture] = ())
     if results.trains_its_runs:
         sections.append(baseline_needs(results))
     sections += [parameters(results), training(results)]
+    if any(arm.backends for arm in results.arms.values()):
+        sections.append(device_use(results))
     if results.learning_rates:
         sections.append(learning_rates(results))
     if results.search:
@@ -197,6 +205,26 @@ def training(results: StudyResults) -> Section:
     ]
     note = "Means over the seeds. The rate is muon_lr under Muon, and otherwise lr."
     return Section("Training", table=make_table(rows), note=note)
+
+
+def device_use(results: StudyResults) -> Section:
+    rows = [
+        {
+            "arm": name,
+            "back end": ", ".join(arm.backends),
+            "precision": ", ".join(arm.precisions),
+            "GFLOP/s": f"{arm.flops_per_second / 1e9:,.1f}" if arm.flops_per_second else None,
+            "utilisation": format_optional(arm.utilization, "{:.1%}"),
+        }
+        for name, arm in results.arms.items()
+    ]
+    note = ""
+    if any(arm.utilization for arm in results.arms.values()):
+        note = (
+            "Utilisation is the FLOP/s as a share of the rate at which that device multiplies matrices. "
+            "Both are means over the runs as they trained, so other work on the machine lowers them."
+        )
+    return Section("Use of the device", table=make_table(rows, ["back end", "precision"]), note=note)
 
 
 def tuning_note(results: StudyResults) -> str:

@@ -6,7 +6,7 @@ from moe_lightning.report.numbers import format_interval
 from moe_lightning.report.sections import Section
 from moe_lightning.report.verdicts import state_difference, state_verdict
 from moe_lightning.report.wording import counted
-from moe_lightning.study.caveats import doubt_about_time
+from moe_lightning.study.caveats import doubt_about_time, idle_card
 from moe_lightning.study.judging.statistics import MAX_SEEDS
 from moe_lightning.study.results import Difference, StepPrice, StudyResults, have_same_tokens
 
@@ -40,6 +40,8 @@ def on_tokens(results: StudyResults, name: str, other: str, difference: Differen
 
 def on_time(results: StudyResults, name: str) -> str:
     arm = results.arms[name]
+    if reason := idle_card(results, [name]):
+        return f"{name} against {results.baseline} at equal time: no verdict. {reason}"
     if arm.at_equal_time is None:
         return comparison(name, results.baseline, "at equal time", Difference(None, None, "diverged"))
     difference = arm.at_equal_time.difference

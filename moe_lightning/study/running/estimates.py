@@ -9,7 +9,8 @@ from moe_lightning.errors import UserError
 from moe_lightning.launch.launcher import LocalLauncher, RunFailed
 from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.study.design.arms import Arm, Study
-from moe_lightning.study.running.runs import StudyRuns
+from moe_lightning.study.results import FillingSize
+from moe_lightning.study.running.runs import StudyRuns, filling_size
 
 SHORT_RUN_STEPS = 12
 FORWARD_SHARE = 1 / 3  # of a training step's work
@@ -21,6 +22,7 @@ class Pace:
 
     step_seconds: float = 0.0
     other_seconds: float = 0.0  # in each run, for starting and validating
+    filling_size: FillingSize | None = None  # None unless its steps leave the card idle
 
     def seconds(self, steps: float) -> float:
         return steps * self.step_seconds + self.other_seconds
@@ -69,7 +71,9 @@ def measure_paces(runs: StudyRuns, launcher: LocalLauncher) -> dict[str, Pace]:
     paces = {}
     for arm in study.arms:
         seconds = step_seconds.get(arm.name, slowest)
-        paces[arm.name] = Pace(seconds, min(start_seconds, default=0.0) + seconds * validation_steps(arm))
+        other_seconds = min(start_seconds, default=0.0) + seconds * validation_steps(arm)
+        tried = runs.reported_runs(arm) + [run for run in short_runs if run.arm == arm.name]
+        paces[arm.name] = Pace(seconds, other_seconds, filling_size(tried))
     return paces
 
 
@@ -89,7 +93,8 @@ def seconds_left(runs: StudyRuns, paces: dict[str, Pace]) -> list[float]:
         pace = paces[arm.name]
         expected += [(run, pace.seconds(arm.steps)) for run in runs.tuning_runs(arm)]
         expected += [(runs.reported(arm, seed), pace.seconds(arm.steps)) for seed in study.seeds]
-        if study.is_timed(arm) and not runs.has_diverged(arm):
+        is_launch_bound = pace.filling_size or baseline_pace.filling_size
+        if study.is_timed(arm) and not runs.has_diverged(arm) and not is_launch_bound:
             seconds = arm.steps * pace.step_seconds + baseline_pace.other_seconds
             expected += [(runs.equal_time(arm, seed), seconds) for seed in study.seeds]
     for multiple in set(study.protocol.budgets) - {1}:

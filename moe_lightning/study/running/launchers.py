@@ -3,16 +3,17 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from lightning.pytorch import Trainer
 
+from moe_lightning.devices.cards import is_exclusive
 from moe_lightning.errors import require
 from moe_lightning.launch.launcher import LocalLauncher
 from moe_lightning.launch.processes import make_slots
-from moe_lightning.launch.slurm import SlurmLauncher, has_jobs
+from moe_lightning.launch.slurm.launcher import SlurmLauncher
+from moe_lightning.launch.slurm.queue import has_jobs
 from moe_lightning.launch.worker import train
 from moe_lightning.study.design.resolving import StudyResolver
 
@@ -26,8 +27,7 @@ def make_launcher(
     jobs_folder = folder / "slurm"
     devices_per_run = max(trainer.num_devices for trainer in resolver.trainers)
     if slurm is not None:
-        if slurm.gpus is None and settings.accelerator in ("cuda", "gpu"):
-            slurm = replace(slurm, gpus=devices_per_run)
+        slurm = slurm.sized_for(resolver.configs, devices_per_run)
         return SlurmLauncher(train, slurm, jobs_folder, devices_per_run)
 
     require(
@@ -35,6 +35,10 @@ def make_launcher(
         f"{folder} has jobs in SLURM's queue. Add --launcher=slurm, or scancel them",
     )
     device_types = {trainer.strategy.root_device.type for trainer in resolver.trainers}
+    require(
+        parallel == 1 or "cuda" not in device_types or not is_exclusive(),
+        "the GPU is in exclusive mode and admits one process, so runs cannot share it. Leave out --parallel",
+    )
     gpus = []
     if device_types == {"cuda"} and not names_its_devices(settings.devices, resolver.trainers):
         gpus = visible_gpus()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moe_lightning.config.differences import Difference, setting_differences
-from moe_lightning.config.layers import is_set
+from moe_lightning.config.layers import lookup, merged
 from moe_lightning.config.run_config import KEPT_SETTINGS
 from moe_lightning.runs.migrate import STUDY_MANIFEST_VERSION
 from moe_lightning.runs.record import RunRecord, describe
@@ -43,8 +43,8 @@ class ArmEntry:
                 inputs[what] = digest(list(files.values()))
         # A round trip through JSON makes them compare equal to what is read back.
         record, given = json.loads(json.dumps([study.records[arm.name].to_dict(), study.given[arm.name]]))
-        layers = [*given["files"], *given["flags"]]
-        chosen = [key for key in KEPT_SETTINGS if any(is_set(layer, key) for layer in layers)]
+        given_settings = merged([*given["files"], *given["flags"]])
+        chosen = [key for key in KEPT_SETTINGS if lookup(given_settings, key) is not None]
         return cls(record, arm.definition.seed_offset, given, chosen, inputs)
 
     def differences(self, now: "ArmEntry") -> list[Difference]:

@@ -7,9 +7,10 @@ import math
 from pathlib import Path
 from statistics import fmean
 
-from moe_lightning.launch.planned import PlannedRun, Role
+from moe_lightning.launch.planned import PlannedRun, Role, summaries_of
 from moe_lightning.launch.prices import Price, read_prices
 from moe_lightning.study.design.arms import Arm, Study, Trial
+from moe_lightning.study.results import FillingSize
 
 SAME_TIME = 0.02  # if an arm's time is this close to the baseline's, the baseline need not train again
 PRICES_FILE = "clock.json"
@@ -104,12 +105,18 @@ class StudyRuns:
         runs = self.reported_runs(arm) + self.reported_runs(self.study.baseline)
         return any(run.divergence for run in runs)
 
+    def is_launch_bound(self, arm: Arm) -> bool:
+        """Whether its steps or the baseline's leave the card idle, which rules out a verdict on time."""
+        return filling_size(self.reported_runs(arm) + self.reported_runs(self.study.baseline)) is not None
+
     def equal_time(self, arm: Arm, seed: int) -> PlannedRun | None:
         """The baseline, with as many steps as fit into the time that `arm` takes."""
         price = self.price(arm.name)
         tuned = self.tuned(arm)
         baseline = self.tuned(self.study.baseline)
-        if price is None or tuned is None or baseline is None or self.has_diverged(arm):
+        if price is None or tuned is None or baseline is None:
+            return None
+        if self.has_diverged(arm) or self.is_launch_bound(arm):
             return None
         multiple = price.ratio * tuned.steps / baseline.steps
         return self.budget(1 if abs(multiple - 1) <= SAME_TIME else multiple, seed)
@@ -119,6 +126,17 @@ def seed_run(arm: Arm, seed: int, folder: Path, role: Role = "reported") -> Plan
     """The arm's run for one of the study's seeds, to which the arm adds its offset."""
     seed += arm.definition.seed_offset
     return arm.run(seed, folder / f"seed-{seed}", role)
+
+
+def filling_size(runs: list[PlannedRun]) -> FillingSize | None:
+    """None unless launching kernels set the time of one of these runs. On a CPU it never does."""
+    idle = [summary for summary in summaries_of(runs) if summary.get("launch_bound")]
+    if not idle:
+        return None
+    return FillingSize(
+        batch_size=max(summary["filling_batch_size"] for summary in idle),
+        width=max(summary["filling_width"] for summary in idle),
+    )
 
 
 def distinct(runs: list[PlannedRun]) -> list[PlannedRun]:

@@ -1,0 +1,40 @@
+"""Whether a plan would leave the card idle, going by the summaries of its family's rungs."""
+
+import math
+
+from moe_lightning.forecast.ladder.runs import Ladder
+from moe_lightning.study.design.arms import Arm
+from moe_lightning.study.results import FillingSize
+from moe_lightning.training.monitor.speed import FILLING_MARGIN, WIDTH_MULTIPLE
+
+
+def filling_size_of_plan(ladder: Ladder, arm: Arm, width: int, tokens: float) -> FillingSize | None:
+    """None if the plan keeps the card busy.
+
+    A family has one depth, so it launches as many kernels at every size. What fills the card is therefore
+    the work of a batch, which is its windows times the FLOPs of a token.
+    """
+    filling_works = []
+    busy_works = []
+    for run in ladder.rungs_of(arm):
+        summary = run.summary
+        if summary is None:
+            continue
+        if summary.get("launch_bound"):
+            filling_works.append(summary["filling_batch_size"] * summary["flops_per_token"])
+        else:
+            busy_works.append(run.config.to_dict()["data"]["batch_size"] * summary["flops_per_token"])
+    if not filling_works:
+        return None
+
+    plan = ladder.arm_at(arm, width, tokens)
+    work = plan.batch_size * plan.size.flops_per_token
+    filling_work = min(filling_works)  # each was rounded up, so the least is the closest
+    if work >= min([filling_work / FILLING_MARGIN, *busy_works]):
+        return None
+    growth = filling_work / work
+    wider = width * math.sqrt(growth)  # the FLOPs grow with the square of the width
+    return FillingSize(
+        batch_size=2 ** math.ceil(math.log2(plan.batch_size * growth)),
+        width=WIDTH_MULTIPLE * math.ceil(wider / WIDTH_MULTIPLE),
+    )
