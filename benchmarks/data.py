@@ -114,7 +114,7 @@ def speed(folder: Path, args: argparse.Namespace) -> None:
 
 
 def subwords(folder: Path, args: argparse.Namespace) -> None:
-    from moe_lightning.data.tokenize.tokenizers import load_tokenizer
+    from moe_lightning.data.tokenize.loading import load_tokenizer
 
     tokenizer = folder / "tokenizer.json"
     load_tokenizer("openai-community/gpt2").to_backend().save(str(tokenizer))

@@ -16,8 +16,8 @@ from moe_lightning.analysis.transformers_model import TransformersModel, find_ex
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.devices.cards import usable_device
 from moe_lightning.errors import UserError, require
+from moe_lightning.extras import import_transformers
 from moe_lightning.model.accounting import measure
-from moe_lightning.pretrained.extra import import_transformers
 from moe_lightning.pretrained.loader import ModelLoader
 from moe_lightning.pretrained.tokenizers import import_tokenizer
 from moe_lightning.runs.checkpoint import Checkpoint
@@ -114,7 +114,7 @@ class TransformersSubject:
                 f"{name} ({self.family}) has no routing that analyze can see: it is dense, or one of the "
                 "few families, such as Llama 4, that call their experts in a way of their own"
             )
-        self.tokenizer = import_tokenizer(loader.files, settings.tokenizer, loader.text_config.vocab_size)
+        self.tokenizer = import_tokenizer(loader.files, settings.tokenizer, loader.text_config)
         longest = getattr(loader.text_config, "max_position_embeddings", None)
         self.context_length = settings.window_length(CONTEXT_LENGTH, longest or None)
         self.findings: dict[str, str] = {}

@@ -1,8 +1,11 @@
 """Score a run on lm-evaluation-harness's tasks. The harness fetches their data."""
 
+from dataclasses import asdict
+
 from moe_lightning.commands.output import print_fields, print_json, printable
 from moe_lightning.commands.parsing import Parser, verb_parser
 from moe_lightning.commands.progress import with_progress
+from moe_lightning.inference.alterations import Alterations
 from moe_lightning.inference.tasks import TaskResults, TaskSettings, evaluate_run
 
 
@@ -29,11 +32,12 @@ def main(argv: list[str]) -> None:
     args = make_parser().parse_args(argv)
     tasks = ",".join(args.tasks).split(",")  # the harness's own command takes them with commas
     settings = TaskSettings(tasks, args.include_path, args.num_fewshot, args.limit)
-    results = evaluate_run(args.run, settings, args.allow, args.device, with_progress)
+    results, alterations = evaluate_run(args.run, settings, args.allow, args.device, with_progress)
     if args.json:
-        print_json({"results": results})
+        print_json({"results": results, **asdict(alterations)})
     else:
         print_results(results)
+        print_alterations(alterations)
 
 
 def print_results(results: TaskResults) -> None:
@@ -45,3 +49,16 @@ def print_results(results: TaskResults) -> None:
                 name = printable(key).removesuffix(",none")
                 metrics[f"  {name}"] = value
         print_fields(metrics or {"  metrics": "none"})
+
+
+def print_alterations(alterations: Alterations) -> None:
+    if alterations.cut_requests:
+        print(
+            f"{alterations.cut_requests:,} of {alterations.requests:,} requests were cut at their start, to "
+            f"fit the context of {alterations.context_length:,} tokens. A lower --num_fewshot shortens them."
+        )
+    if alterations.unknown_characters:
+        print(
+            f"The requests held {alterations.unknown_characters:,} characters that the model never saw. "
+            "In an answer, each cost as much as a blind guess among all of Unicode."
+        )

@@ -3,7 +3,7 @@
 from moe_lightning.commands.output import print_fields
 from moe_lightning.commands.parsing import verb_parser
 from moe_lightning.convert.exporting import export_run
-from moe_lightning.pretrained.extra import import_transformers
+from moe_lightning.extras import import_transformers
 
 
 def main(argv: list[str]) -> None:

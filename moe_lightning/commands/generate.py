@@ -3,7 +3,14 @@
 import sys
 
 from moe_lightning.commands.parsing import PlainParser
-from moe_lightning.inference.sampling import Prompt, SamplingSettings, encode_prompts, read_prompts, sample
+from moe_lightning.inference.sampling import (
+    Prompt,
+    SamplingSettings,
+    encode_prompts,
+    read_prompts,
+    sample,
+    was_masked,
+)
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.loading import load_model
@@ -73,11 +80,11 @@ def main(argv: list[str]) -> None:
     )
     checkpoint = Checkpoint(args.run)
     tokenizer = checkpoint.open_tokenizer()
-    model = load_model(checkpoint, args.allow, args.device)
+    model = checkpoint.with_whole_context(load_model(checkpoint, args.allow, args.device))
     prompts = encode_prompts(tokenizer, settings)
     if args.show_routing:
         print_routing(model, prompts)
-    print("\n\n".join(sample(model, tokenizer, prompts, settings)))
+    print("\n\n".join(sample(model, tokenizer, prompts, settings, was_masked(checkpoint))))
 
 
 def print_routing(model: CausalLM, prompts: list[Prompt]) -> None:

@@ -2,12 +2,16 @@
 
 from moe_lightning.commands.output import print_fields
 from moe_lightning.commands.parsing import verb_parser
-from moe_lightning.commands.shell import command, short
+from moe_lightning.commands.shell import CHAT_FLAGS, command, short
 from moe_lightning.convert.agreement import Conversion
 from moe_lightning.convert.importing import import_run
+from moe_lightning.data.tokenize.tokenizers import PublishedTokenizer
+from moe_lightning.extras import import_transformers
 from moe_lightning.model.accounting import measure
-from moe_lightning.pretrained.extra import import_transformers
+from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
+
+CHAT_WINDOW = 1024  # most chats fit into this many tokens
 
 
 def main(argv: list[str]) -> None:
@@ -20,7 +24,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--context_length",
         type=int,
-        help="The longest sequence that the run reads. By default the model's max_position_embeddings.",
+        help="The window in which validate and prune read text. By default the model's own limit.",
     )
     args = parser.parse_args(argv)
     import_transformers().logging.disable_progress_bar()
@@ -30,12 +34,29 @@ def main(argv: list[str]) -> None:
 
 def print_new_run(run: str, conversion: Conversion) -> None:
     size = measure(conversion.model.arch)
+    checkpoint = Checkpoint(run)
+    tokenizer = checkpoint.open_tokenizer() if checkpoint.tokenizer else None
+    is_chat_model = tokenizer is not None and tokenizer.chat_template is not None
+    was_compared = isinstance(tokenizer, PublishedTokenizer) and tokenizer.publication.options
+    generate = f"{command('generate')} {short(run)}"
     print_fields(
         {
             "run": run,
             "total_parameters": size.total_parameters,
             "active_parameters": size.active_parameters,
             "largest_logit_difference": f"{conversion.logit_difference:.1e}",
-            "to_train_it": f"{command('fit')} --config {short(RunFolder(run).config)}",
+            "token_ids": "the same as transformers gives" if was_compared else None,
+            "to_try_it": f"{generate} {CHAT_FLAGS}" if is_chat_model else generate,
+            "to_train_it": _fit_command(run, checkpoint, is_chat_model),
         }
     )
+
+
+def _fit_command(run: str, checkpoint: Checkpoint, is_chat_model: bool) -> str:
+    fit = f"{command('fit')} --config {short(RunFolder(run).config)}"
+    if checkpoint.record.has_readable_data:
+        return fit
+    if not is_chat_model:
+        return f"{fit} --data.source my.txt"
+    window = min(CHAT_WINDOW, checkpoint.arch.context_length)
+    return f"{fit} --data.source chats.jsonl --model.arch.context_length {window} --data.batch_size 1"

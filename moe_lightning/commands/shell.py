@@ -5,6 +5,8 @@ import shlex
 import sys
 from pathlib import Path
 
+CHAT_FLAGS = "--chat --prompt 'What can you do?'"  # of generate
+
 
 def short(path: str | Path) -> str:
     """A quoted path, relative where it lies below the working folder."""

@@ -78,6 +78,18 @@ def read_architecture(config: "PreTrainedConfig", context_length: int | None = N
     )
 
 
+def longest_context(config: "PreTrainedConfig") -> int:
+    """The model's own limit, as far as a sliding window has no effect."""
+    limit = config.max_position_embeddings
+    return min(limit, _sliding_window(config) or limit)
+
+
+def _sliding_window(config: "PreTrainedConfig") -> int | None:
+    stored = config.to_dict()
+    kinds = stored.get("layer_types") or ["sliding_attention"]
+    return stored.get("sliding_window") if "sliding_attention" in kinds else None
+
+
 def _rope(config: "PreTrainedConfig") -> dict[str, Any]:
     return dict(config.rope_parameters)
 
@@ -94,12 +106,11 @@ def _unsupported(config: "PreTrainedConfig", family: Family, context_length: int
         yield f"rope scaling (rope_parameters or rope_scaling, of type {rope.get('rope_type')})"
     if rope.get("partial_rotary_factor", 1) != 1 and family is not GLM4_MOE:
         yield f"partial_rotary_factor={rope['partial_rotary_factor']}"
-    kinds = set(stored.get("layer_types") or ["sliding_attention"])
-    other_kinds = kinds - {"full_attention", "sliding_attention"}
+    other_kinds = set(stored.get("layer_types") or []) - {"full_attention", "sliding_attention"}
     if other_kinds:
         yield f"layer_types={sorted(other_kinds)}"
-    window = stored.get("sliding_window")
-    if "sliding_attention" in kinds and window is not None and window < context_length:
+    window = _sliding_window(config)
+    if window is not None and window < context_length:
         yield f"sliding_window={window} (which has no effect with --context_length={window} or less)"
 
 

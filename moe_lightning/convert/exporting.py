@@ -1,7 +1,7 @@
 """From our model to transformers'."""
 
+import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,13 +21,12 @@ from moe_lightning.convert.families import (
     limits_groups,
 )
 from moe_lightning.convert.names import BIAS, links
-from moe_lightning.data.tokenize.chat_format import answer_ends
-from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import UserError, warn
+from moe_lightning.extras import import_transformers
 from moe_lightning.model.architecture import MULTIPLIERS, Architecture
 from moe_lightning.model.transformer import CausalLM
-from moe_lightning.pretrained.extra import import_transformers
-from moe_lightning.pretrained.tokenizers import export_tokenizer
+from moe_lightning.pretrained.files import GENERATION
+from moe_lightning.pretrained.tokenizers import TokenizerExport, write_json
 from moe_lightning.runs.atomic import new_folder, require_free
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.loading import load_model
@@ -88,15 +87,17 @@ def export_run(run: str | Path, folder: str | Path) -> Export:
     choose_family(checkpoint.arch, biased, merge_shared=True)
 
     model = load_model(checkpoint)
-    tokenizer = checkpoint.open_tokenizer()
+    tokens = TokenizerExport(checkpoint.open_tokenizer(), checkpoint.context_limit)
     theirs = to_transformers(model, merge_shared=True)
-    _set_end_tokens(theirs, tokenizer)
     difference = require_same_logits(model, theirs)
-    their_tokenizer = export_tokenizer(tokenizer, model.arch.context_length)
+    theirs.config.update({"max_position_embeddings": checkpoint.context_limit, **tokens.config_ids()})
+    generation = tokens.generation_settings(theirs.config.vocab_size, _was_trained(checkpoint))
     with new_folder(folder) as staging:
         try:
             theirs.save_pretrained(staging)
-            their_tokenizer.save_pretrained(staging)
+            _add_older_names(staging / "config.json")
+            write_json(staging / GENERATION, generation)  # transformers refuses to save some published ones
+            tokens.save(staging)
         except Exception as error:
             # safetensors and tokenizers raise no OSError, but pass on the system's message with this ending.
             if "(os error " not in str(error):
@@ -108,13 +109,26 @@ def export_run(run: str | Path, folder: str | Path) -> Export:
     return Export(theirs, difference)
 
 
-def _set_end_tokens(theirs: "PreTrainedModel", tokenizer: Tokenizer) -> None:
-    theirs.config.eos_token_id = tokenizer.eot_id
-    theirs.generation_config.update(eos_token_id=tokenizer.eot_id, pad_token_id=tokenizer.eot_id)
-    with suppress(UserError):  # a template that we cannot render is exported all the same
-        ends = answer_ends(tokenizer)
-        if len(ends) > 1:
-            theirs.generation_config.eos_token_id = ends
+def _was_trained(checkpoint: Checkpoint) -> bool:
+    """Whether these weights, or those that they were made from, have taken a step here."""
+    steps = checkpoint.step
+    origin = checkpoint.record.origin
+    while origin is not None:
+        steps += origin.step
+        origin = origin.record.origin if origin.record else None
+    return steps > 0
+
+
+def _add_older_names(config_file: Path) -> None:
+    """transformers 4 does not know the names that version 5 writes, and would silently take its defaults."""
+    config = json.loads(config_file.read_bytes())
+    rope = config["rope_parameters"]
+    config["rope_theta"] = rope["rope_theta"]
+    if "partial_rotary_factor" in rope:
+        config["partial_rotary_factor"] = rope["partial_rotary_factor"]
+    if config["model_type"] == QWEN3_MOE.model_type and "num_local_experts" in config:
+        config["num_experts"] = config.pop("num_local_experts")
+    write_json(config_file, config)
 
 
 def _fold(arch: Architecture, family: Family, state: folding.State) -> Architecture:

@@ -11,7 +11,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from torch import Tensor
 
 from moe_lightning.convert.agreement import Conversion, require_same_logits
-from moe_lightning.convert.configs import family_named, read_architecture
+from moe_lightning.convert.configs import family_named, longest_context, read_architecture
 from moe_lightning.convert.names import BIAS, links
 from moe_lightning.devices.memory import require_memory
 from moe_lightning.errors import UserError
@@ -103,11 +103,12 @@ def import_run(
     family_named(files.model_type())  # refuses another family before its config is read
     config = files.config()
     arch = read_architecture(config, context_length)
-    our_tokenizer = import_tokenizer(files, tokenizer, config.vocab_size)
+    our_tokenizer = import_tokenizer(files, tokenizer, config)
     check_room(files, run, measure(arch).total_parameters)
     theirs = files.model(config)
     model = from_transformers(theirs, context_length, share=True)
     difference = require_same_logits(model, theirs)
     load_weight = _switch_loss_weight(config, arch)
-    write_run(run, model, our_tokenizer.to_dict(), Origin("import", str(source)), load_weight)
+    origin = Origin("import", str(source), context_length=longest_context(config))
+    write_run(run, model, our_tokenizer.to_dict(), origin, load_weight)
     return Conversion(model, difference)

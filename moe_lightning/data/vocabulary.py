@@ -2,7 +2,8 @@
 
 from typing import Protocol
 
-from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
+from moe_lightning.data.tokenize.loading import load_tokenizer
+from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, SubwordTokenizer, Tokenizer
 from moe_lightning.errors import UserError
 
 
@@ -33,10 +34,17 @@ def ready_tokenizer(settings: TokenizerSettings) -> Tokenizer:
 
 def names_tokenizer(settings: TokenizerSettings, tokenizer: Tokenizer) -> bool:
     """Whether the settings could have given this tokenizer. A learned one depends on the text too."""
-    stored = tokenizer.to_dict()
     if settings.tokenizer == "bpe":
-        return stored["kind"] == "subword" and tokenizer.vocab_size <= settings.bpe_vocab_size
+        return isinstance(tokenizer, SubwordTokenizer) and tokenizer.vocab_size <= settings.bpe_vocab_size
     if settings.tokenizer in ("char", "byte"):
-        return stored["kind"] == settings.tokenizer
-    named = ready_tokenizer(settings).to_dict()
-    return named.get("definition") == stored.get("definition")
+        return tokenizer.to_dict()["kind"] == settings.tokenizer
+    return has_same_tokens(tokenizer, ready_tokenizer(settings))
+
+
+def has_same_tokens(stored: Tokenizer, named: Tokenizer) -> bool:
+    """transformers may have added special tokens, which side files name, to those of a tokenizer.json."""
+    if not isinstance(stored, SubwordTokenizer) or not isinstance(named, SubwordTokenizer):
+        return False
+    added = {token.content for token in named.to_backend().get_added_tokens_decoder().values()}
+    is_within = stored.vocabulary.items() <= named.vocabulary.items()
+    return is_within and named.vocabulary.keys() - stored.vocabulary.keys() <= added

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from moe_lightning.data.readers.chats import plain_heading
-from moe_lightning.data.tokenize.chat_format import answer_ends, chat_prompt
+from moe_lightning.data.tokenize.chat_format import answer_stop_ids, chat_prompt
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import UserError, require
 from moe_lightning.model.generation import generate
 from moe_lightning.model.transformer import CausalLM, ModelOutput
+from moe_lightning.runs.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -54,26 +55,41 @@ def encode_prompts(tokenizer: Tokenizer, settings: SamplingSettings) -> list[Pro
     return prompts
 
 
+def was_masked(checkpoint: Checkpoint) -> bool:
+    """Whether the model was trained with documents that do not attend to what comes before them."""
+    return bool(getattr(checkpoint.record.config.data, "document_mask", False))
+
+
 def sample(
-    model: CausalLM, tokenizer: Tokenizer, prompts: Sequence[Prompt], settings: SamplingSettings
+    model: CausalLM,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Prompt],
+    settings: SamplingSettings,
+    masks_documents: bool = False,
 ) -> list[str]:
     """Each prompt with its continuation. In a chat, each answer alone."""
-    ends = answer_ends(tokenizer) if settings.chat else []
-    continuations = generate(
+    continue_ids = partial(
+        generate,
         model,
-        [prompt.ids for prompt in prompts],
-        settings.max_new_tokens,
         temperature=settings.temperature,
         top_k=settings.top_k,
         top_p=settings.top_p,
-        seed=settings.seed,
-        stop_id=ends[0] if ends else tokenizer.eot_id,
+        stop_id=answer_stop_ids(tokenizer) if settings.chat else tokenizer.stop_ids,
         vocab_size=tokenizer.vocab_size,
     )
+    rows = [prompt.ids for prompt in prompts]
+    starts_from_end = not tokenizer.start_ids and all(not prompt.text for prompt in prompts)
+    if masks_documents and starts_from_end and settings.max_new_tokens > 0:
+        # As in training, the end-of-text token gives a document's first token, and the rest do not see it.
+        firsts = continue_ids(rows, 1, seed=settings.seed)
+        rows = [first or row for first, row in zip(firsts, rows, strict=True)]
+        rests = continue_ids(rows, settings.max_new_tokens - 1, seed=settings.seed + 1)
+        continuations = [first + rest if first else [] for first, rest in zip(firsts, rests, strict=True)]
+    else:
+        continuations = continue_ids(rows, settings.max_new_tokens, seed=settings.seed)
     samples = []
     for prompt, new_ids in zip(prompts, continuations, strict=True):
-        before_the_end = list(takewhile(lambda token: token not in ends, new_ids))
-        written = _decode_after(tokenizer, prompt, before_the_end)
+        written = _decode_after(tokenizer, prompt, new_ids)
         if settings.chat:
             samples.append(_answer_alone(tokenizer, written))
         else:

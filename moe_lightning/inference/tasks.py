@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moe_lightning.errors import UserError, require
+from moe_lightning.inference.alterations import Alterations
+from moe_lightning.inference.sampling import was_masked
 from moe_lightning.progress import Progress, no_progress
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.loading import load_model
@@ -43,24 +45,25 @@ def evaluate_run(
     allow: Sequence[str] = (),
     device: str = "auto",
     progress: Progress = no_progress,
-) -> TaskResults:
+) -> tuple[TaskResults, Alterations]:
     require(
         find_spec("lm_eval"),
         'evaluate needs an extra. In the project\'s folder run: pip install ".[evaluate]"',
     )
     checkpoint = Checkpoint(run)
     tokenizer = checkpoint.open_tokenizer()
-    model = load_model(checkpoint, allow, device)
+    model = checkpoint.with_whole_context(load_model(checkpoint, allow, device))
 
     from lm_eval import simple_evaluate
 
     from moe_lightning.inference.harness import HarnessModel
 
     manager = _find_tasks(settings)
+    harness_model = HarnessModel(model, tokenizer, was_masked(checkpoint), progress)
     try:
         with redirect_stdout(sys.stderr):  # some tasks print
             scored: Any = simple_evaluate(
-                HarnessModel(model, tokenizer, progress),
+                harness_model,
                 tasks=list(settings.tasks),
                 num_fewshot=settings.num_fewshot,
                 limit=settings.limit,
@@ -72,7 +75,7 @@ def evaluate_run(
     except (ValueError, ImportError) as error:  # a task that is malformed, runs code, or lacks a package
         reason = " ".join(str(error).split())
         raise UserError(f"the harness stopped: {reason}") from error
-    return scored["results"]
+    return scored["results"], harness_model.alterations
 
 
 def _find_tasks(settings: TaskSettings) -> "TaskManager":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -52,11 +53,13 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
-    stop_id: int | None = None,
+    stop_id: int | Sequence[int] | None = None,
     vocab_size: int | None = None,
     use_cache: bool = True,
 ) -> list[list[int]]:
-    """The new tokens for each prompt, ending before `stop_id`. Only the first `vocab_size` ids are sampled.
+    """The new tokens for each prompt, ending before `stop_id`, which may be a list of ids.
+
+    Only the first `vocab_size` ids are sampled.
 
     Past the context the model reads a sliding window of the latest tokens. Every key in it depended on
     tokens that have now left, so from there on each step recomputes the window.
@@ -84,6 +87,7 @@ def generate(
     columns = torch.arange(tokens.shape[1], device=device)
     real = columns >= torch.tensor(padding, device=device)[:, None]
     cache = KVCache(min(context, tokens.shape[1])) if use_cache else None
+    stop_ids = [] if stop_id is None else torch.as_tensor(stop_id).flatten().tolist()
     stopped = torch.zeros(len(prompts), dtype=torch.bool, device=device)
 
     with evaluating(model):
@@ -101,14 +105,12 @@ def generate(
             hidden = model(tokens[:, first_uncached:end], mask, positions, cache=cache, logits=False).hidden
             logits = model.project(hidden[:, -1])[:, :vocab_size]
             tokens[:, end] = sample(logits, temperature, top_k, top_p, generator)
-            if stop_id is not None:
-                stopped |= tokens[:, end] == stop_id
-                if stopped.all():
-                    break
-    return [until_stop(row, stop_id) for row in tokens[:, start:].tolist()]
+            for each in stop_ids:
+                stopped |= tokens[:, end] == each
+            if stop_ids and stopped.all():
+                break
+    return [until_stop(row, stop_ids) for row in tokens[:, start:].tolist()]
 
 
-def until_stop(tokens: list[int], stop_id: int | None) -> list[int]:
-    if stop_id is None or stop_id not in tokens:
-        return tokens
-    return tokens[: tokens.index(stop_id)]
+def until_stop(tokens: list[int], stop_ids: Sequence[int]) -> list[int]:
+    return list(takewhile(lambda token: token not in stop_ids, tokens))

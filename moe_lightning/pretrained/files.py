@@ -13,13 +13,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moe_lightning.errors import UserError, warn
-from moe_lightning.pretrained.extra import import_transformers
+from moe_lightning.extras import import_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
+GENERATION = "generation_config.json"
 CHECK_WHOLE = "Check that it is a whole causal language model, with its own config.json"
 
 
@@ -118,6 +119,17 @@ class ModelFiles:
         except Exception as error:  # its validators raise types from several libraries
             reason = " ".join(str(error).split())
             raise UserError(f"config.json in {self.name} is not valid: {reason}. Mend it") from error
+
+    def generation_settings(self, config: "PreTrainedConfig") -> dict[str, Any]:
+        """Those of generation_config.json, or else those that transformers takes from the config."""
+        if self.find(GENERATION) is None:
+            settings = import_transformers().GenerationConfig.from_model_config(config).to_diff_dict()
+        else:
+            settings = self._read_json(GENERATION)
+        ends = settings.get("eos_token_id")
+        if not all(isinstance(end, int | None) for end in (ends if isinstance(ends, list) else [ends])):
+            raise UserError(f"eos_token_id in the {GENERATION} of {self.name} must be token ids. Mend it")
+        return settings
 
     def model(
         self, config: "PreTrainedConfig", dtype: torch.dtype = torch.float32, allow_unused: bool = False

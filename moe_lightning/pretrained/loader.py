@@ -1,5 +1,6 @@
 """Loads a model of any family as transformers' own class. Its size is known before it is downloaded."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,6 +28,11 @@ class ModelLoader:
             method = quantization.get("quant_method")
             if method not in DEQUANTIZABLE:
                 raise UserError(f"{source} is quantised with {method}. Name the model that it was made from")
+            if method == "fp8" and find_spec("accelerate") is None:
+                raise UserError(
+                    f"{source} is stored in FP8, which transformers unpacks only with accelerate. "
+                    "Install it with: pip install accelerate"
+                )
             quantization["dequantize"] = True  # quantised experts are called in other ways
         allow_empty_weights()
         cls = model_class(self.config)

@@ -116,4 +116,5 @@ def load(
     """
     checkpoint = Checkpoint(run)
     tokenizer = checkpoint.open_tokenizer() if checkpoint.tokenizer else None
-    return load_model(checkpoint, allow, device, backend), cast(Tokenizer, tokenizer)
+    model = checkpoint.with_whole_context(load_model(checkpoint, allow, device, backend))
+    return model, cast(Tokenizer, tokenizer)

@@ -44,7 +44,7 @@ class ModelIdentity:
         """`stored` is a tokenizer's `to_dict()`."""
         if stored is None:
             return cls()
-        not_tokens = ("version", "chat_template", "special_tokens")
+        not_tokens = ("version", "chat_template", "special_tokens", "options", "config_ids", "generation")
         tokens = {key: value for key, value in stored.items() if key not in not_tokens}
         template = stored.get("chat_template")
         return cls(_sha256(tokens), _sha256(template) if template else None)
@@ -89,6 +89,7 @@ class Origin:
     source: str | None = None  # a folder, a checkpoint or a Hub name
     step: int = 0  # the steps that the source had taken
     record: "RunRecord | None" = None
+    context_length: int = 0  # the longest sequence that the source reads, if that is known
 
 
 @dataclass(frozen=True)

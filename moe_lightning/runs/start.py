@@ -7,7 +7,7 @@ from moe_lightning.config.arguments import Arguments
 from moe_lightning.config.layers import expand, lookup, merged
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
-from moe_lightning.data.vocabulary import names_tokenizer
+from moe_lightning.data.vocabulary import has_same_tokens, names_tokenizer, ready_tokenizer
 from moe_lightning.errors import UserError
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
@@ -65,7 +65,9 @@ def tokenizer_of_start(
     start: Checkpoint | None, arguments: Arguments, data: DataSettings
 ) -> Tokenizer | None:
     """Its weights mean nothing with other tokens, so a flag that asks for others is refused."""
-    if start is None or start.tokenizer is None:
+    if start is None:
+        return _tokenizer_of_continued_run(arguments, data)
+    if start.tokenizer is None:
         return None
     tokenizer = start.open_tokenizer()
     flagged = [key for key in ("tokenizer", "bpe_vocab_size") if arguments.flagged(f"data.{key}")]
@@ -75,3 +77,21 @@ def tokenizer_of_start(
             "were trained with. Leave it out"
         )
     return tokenizer
+
+
+def _tokenizer_of_continued_run(arguments: Arguments, data: DataSettings) -> Tokenizer | None:
+    """A run keeps its published tokenizer, which another release of this package or of transformers may load
+    otherwise. If the named one has other tokens or another template, the run gets that, and refuses it."""
+    if data.tokenizer in ("char", "byte", "bpe") or continued_record(arguments) is None:
+        return None
+    given = arguments.combined()
+    has_path = given.get("ckpt_path") is not None and Path(given["ckpt_path"]).expanduser().exists()
+    checkpoint = Checkpoint(str(given["ckpt_path" if has_path else "run_dir"]))
+    if checkpoint.tokenizer is None:
+        return None
+    stored = checkpoint.open_tokenizer()
+    named = ready_tokenizer(data)
+    templates = [None, named.chat_template]
+    if isinstance(named.chat_template, dict):  # release 0.2.0 kept only this one
+        templates.append(named.chat_template.get("default"))
+    return stored if has_same_tokens(stored, named) and stored.chat_template in templates else named

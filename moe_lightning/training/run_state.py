@@ -13,7 +13,7 @@ from moe_lightning.config.run_config import OwnClass, RunConfig
 from moe_lightning.config.trainer import TrainerConfig
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.tokenize.tokenizers import Tokenizer, is_same_tokenizer
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import UserError, require
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.checkpoint.format import HistoryEntry, Progress
@@ -44,7 +44,8 @@ class RunState:
 
     def adopt_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Take the data's tokenizer, and its size as the vocabulary if none is set."""
-        if self.tokenizer is not None and not is_same_tokenizer(self.tokenizer.to_dict(), tokenizer):
+        identity = ModelIdentity.of_tokenizer(tokenizer.to_dict())
+        if self.tokenizer is not None and ModelIdentity.of_tokenizer(self.tokenizer.to_dict()) != identity:
             raise UserError("the data's tokenizer is not the one that this model was trained with. Use that")
         size = self.config.arch.vocab_size or tokenizer.vocab_size
         require(

@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 
@@ -76,6 +77,13 @@ def test_exported_folder_has_our_logits_and_comes_back(model_type, settings, our
     exported, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert exported.config.model_type == model_type
     assert not any(report.values())
+    stored = json.loads((tmp_path / "out/config.json").read_text())  # under the names of transformers 4
+    assert stored["rope_theta"] == model.arch.rope_theta
+    assert (
+        stored.get("partial_rotary_factor", 0.5 if model_type == "glm4_moe" else 1)
+        == model.arch.rotary_fraction
+    )
+    assert model_type != "qwen3_moe" or stored["num_experts"] == model.arch.moe.num_experts
     assert_same_logits(exported, model, ids)
     cli.run(["import", str(tmp_path / "out"), str(tmp_path / "back")])
     assert_same_logits(load(tmp_path / "back")[0], model, ids)
@@ -122,7 +130,7 @@ def test_experts_are_saved_one_by_one_as_in_published_checkpoints(ours, as_run, 
 
 
 def with_first_token():
-    """A BPE that, like Llama's, puts a special token before each text."""
+    """A BPE whose file puts a special token before each text, which an earlier release trained without."""
     bpe = train_bpe([TEXT] * 2, 280)
     backend = bpe.to_backend()
     backend.post_processor = processors.TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", 0)])
@@ -182,7 +190,7 @@ def test_folder_with_files_is_left_alone_and_an_empty_one_is_filled(ours, as_run
 
 def test_failure_after_the_weights_leaves_no_folder(ours, as_run, tmp_path, monkeypatch):
     def full_disk(*_):
-        raise OSError("No space left on device")
+        raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(PreTrainedTokenizerFast, "save_pretrained", full_disk)
     with pytest.raises(OSError, match="No space"):
@@ -208,3 +216,10 @@ def test_missing_extra_says_how_to_install_it(verb, monkeypatch):
 def test_a_varying_number_of_experts_is_refused(ours, moe, named):
     with pytest.raises(UserError, match=named):
         to_transformers(ours(moe=moe))
+
+
+def test_ids_beyond_the_tokenizer_are_never_sampled_from_an_export(ours, as_run, tmp_path):
+    cli.run(["export", as_run(ours(vocab_size=600)), str(tmp_path / "out")])
+    ids = torch.tensor([[97]] * 8)
+    sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": 8}
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").generate(ids, **sampling).max() <= 256

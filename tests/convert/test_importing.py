@@ -200,10 +200,7 @@ def test_hub_name_fetches_only_the_files_it_needs(theirs, folder, ids, tmp_path,
     torch.testing.assert_close(
         imported("owner/model", tmp_path)(ids).logits, source(ids).logits, atol=1e-4, rtol=0
     )
-    assert {file.name for file in folder.iterdir()} - fetched == {
-        "pytorch_model.bin",
-        "generation_config.json",
-    }
+    assert {file.name for file in folder.iterdir()} - fetched == {"pytorch_model.bin"}
 
 
 def test_config_converts_the_balance_loss_and_shortens_the_context(theirs, folder, tmp_path):
@@ -215,12 +212,12 @@ def test_config_converts_the_balance_loss_and_shortens_the_context(theirs, folde
     assert config["model"]["balancers"]["load"]["init_args"] == {"weight": 0.04}
 
 
-@pytest.mark.parametrize(("layers", "short"), [(10**4, "GiB, and .* GiB. Use a larger"), (1, "GiB free")])
+@pytest.mark.parametrize(("layers", "short"), [(1000, "GiB, and .* GiB. Use a larger"), (1, "GiB free")])
 def test_a_model_without_room_is_refused_before_its_weights_are_looked_for(
     layers, short, theirs, folder, tmp_path, monkeypatch
 ):
     theirs("llama").config.save_pretrained(folder)
-    edit_config(folder, intermediate_size=10**7 * layers)
+    edit_config(folder, intermediate_size=10**7, num_hidden_layers=layers)
     monkeypatch.setattr("shutil.disk_usage", lambda path: types.SimpleNamespace(free=2**30))
     assert_refused(folder, tmp_path, short)
 

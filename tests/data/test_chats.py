@@ -1,6 +1,5 @@
 import json
 import math
-import pickle
 import shutil
 from itertools import islice
 from pathlib import Path
@@ -15,8 +14,8 @@ from moe_lightning import Architecture, CausalLM, cli
 from moe_lightning.data.readers.chats import Chat
 from moe_lightning.data.readers.pieces import Piece
 from moe_lightning.data.tokenize.encoding import Encoder
+from moe_lightning.data.tokenize.loading import load_tokenizer
 from moe_lightning.data.tokenize.marks import ids_of, is_scored
-from moe_lightning.data.tokenize.tokenizers import load_tokenizer, tokenizer_from_dict
 from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.training.monitor.evaluation import evaluate
 from tests.chatting import CHATML, chat, save_tokenizer
@@ -188,27 +187,6 @@ def test_a_sample_and_the_overlap_take_whole_chats(chats, write, prepare):
     write("v.jsonl", lines({"messages": each} for each in (CHATS[3], chat("what", "new"))))
     with pytest.warns(SetupWarning, match="50.0% of the validation documents"):
         prepare(chats, loss_on="answers", val_source="v.jsonl")
-
-
-def test_a_tokenizer_of_version_2_opens_and_is_stored_alike():
-    stored = json.loads(Path(__file__).with_name("tokenizer_v2.json").read_bytes())
-    tokenizer = pickle.loads(pickle.dumps(tokenizer_from_dict(stored)))
-    assert tokenizer.to_dict() == stored and tokenizer.special_tokens["bos_token"] == "<|im_start|>"
-    assert encoded(tokenizer, chat("What", "Paris"))[1] == "Paris<|im_end|>"
-
-
-def test_a_continued_run_may_gain_a_template_but_not_change_it(fit_small, small_corpus):
-    folder = save_tokenizer("tokenizer")
-    last = fit_small("run", f"--data.tokenizer={folder}") / "checkpoints/last.ckpt"
-    contents = torch.load(last, weights_only=True)
-    without_template = {
-        key: contents["tokenizer"][key] for key in ("version", "kind", "definition", "eot_id")
-    }
-    torch.save({**contents, "tokenizer": without_template}, last)
-    assert summary(fit_small("run", f"--data.tokenizer={folder}", "--trainer.max_steps=5"))["steps"] == 5
-    save_tokenizer("tokenizer", CHATML + "!")
-    with pytest.raises(UserError, match="other tokens"):
-        fit_small("run", f"--data.tokenizer={folder}", "--trainer.max_steps=6")
 
 
 def test_a_model_trained_on_the_plain_form_answers_in_it(write, fit_small, capsys):

@@ -6,10 +6,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.store.corpus import open_corpus
+from moe_lightning.data.tokenize.loading import load_tokenizer
 from moe_lightning.data.tokenize.tokenizers import (
     ByteTokenizer,
     CharTokenizer,
-    load_tokenizer,
     tokenizer_from_dict,
     train_bpe,
 )
@@ -57,8 +57,8 @@ def test_the_stored_form_a_pickle_and_the_backend_give_the_same_ids(tokenizer):
 
 
 def test_a_tokenizer_of_a_later_version_is_refused():
-    with pytest.raises(UserError, match="version 3"):
-        tokenizer_from_dict({"version": 3, "kind": "char"})
+    with pytest.raises(UserError, match="version 4"):
+        tokenizer_from_dict({"version": 4, "kind": "char"})
 
 
 @pytest.mark.parametrize("character", ["!", "é", "🙂", "\udcff"], ids=ascii)
@@ -83,7 +83,7 @@ def test_the_end_of_text_token_is_the_one_that_the_config_declares(write):
     backend.enable_truncation(2)
     backend.save("tokenizer.json")
     assert load_tokenizer("tokenizer.json").eot_id == 1
-    write("tokenizer_config.json", '{"eos_token": {"content": "<stop>"}}')
+    write("tokenizer_config.json", '{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<stop>"}')
     assert load_tokenizer(".").eot_id == 2
     assert load_tokenizer(".").encode("aaaa") == [0] * 4
 

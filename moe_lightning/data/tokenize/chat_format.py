@@ -1,146 +1,199 @@
-"""Turns a chat into tokens through its tokenizer's template, and finds the answers among them."""
+"""Turns a chat into tokens through transformers' `apply_chat_template`, and finds the answers among them."""
 
+import json
 import re
-import secrets
-from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import date
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
 
 from moe_lightning.data.readers.chats import Chat, Message, Span, plain_heading
-from moe_lightning.data.tokenize.tokenizers import Tokenizer
-from moe_lightning.errors import UserError
+from moe_lightning.data.tokenize.tokenizers import PublishedTokenizer, Tokenizer
+from moe_lightning.data.tokenize.turns import CURE, Turns, random_digits
+from moe_lightning.errors import UserError, require
 
-# A random string that no user's text contains. The temporary names below begin with it. All of them are
-# replaced before any id is returned, so the ids are the same in every process.
-NONCE = f"\x00{secrets.token_hex(6)}"
-PLACEHOLDER = f"{NONCE}?"  # takes the place of an answer
-ESCAPED = re.compile(rf"{NONCE}t(\d+);")  # a special token's spelling within a message
-MARKER = re.compile(rf"{NONCE}m(\d+);")  # a special token that the template wrote
-ANSWER_CLOSING = re.compile(rf"\s*{MARKER.pattern}|\s*")
-MATCHES_NOTHING = "(?!)"
+# Some templates write today's date, and a chat's tokens must not change overnight.
+FIXED_DATE = date(2025, 1, 1)
+ASKS_FOR_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+ESCAPE = random_digits()  # it is gone before any id is made, so the ids are the same in every process
 
 
 class TokenizedAnswers(NamedTuple):
     ids: np.ndarray
     in_answer: np.ndarray  # a flag for each id
     ends_in_open_answer: bool  # then the end-of-text token that follows closes the answer, and is scored
+    left_out: int = 0  # the characters of the messages that the template dropped
 
 
 def overlapping(offsets: Sequence[Span], spans: Sequence[Span]) -> np.ndarray:
-    """Whether each token, given by its characters, has a part in one of the spans."""
+    """Whether each token, given by its characters, has a part in one of the spans, which are in order."""
     starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
     # A tokenizer may trim the offsets of a token of spaces to nothing, at the token's end.
     starts = np.minimum(starts, ends - 1)
-    found = np.zeros(len(starts), bool)
-    for start, end in spans:
-        found |= (ends > start) & (starts < end)
-    return found
+    span_starts = np.array([start for start, _ in spans] + [np.inf])
+    next_span = np.searchsorted([end for _, end in spans], starts, side="right")
+    return span_starts[next_span] < ends
 
 
 def shifted(spans: Sequence[Span], characters: int) -> list[Span]:
     return [(start + characters, end + characters) for start, end in spans]
 
 
-def _common_prefix_length(first: str, second: str) -> int:
-    def differs_within(length: int) -> bool:
-        return not second.startswith(first[:length])
-
-    return bisect(range(1, len(first) + 1), False, key=differs_within)
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # the latter matches nothing
 
 
-def _marker(token_id: int) -> str:
-    return f"{NONCE}m{token_id};"
+@lru_cache(8)
+def _with_fixed_date(template: str) -> str:
+    fixed = ASKS_FOR_DATE.sub(lambda call: json.dumps(FIXED_DATE.strftime(call[2])), template)
+    require(
+        "strftime_now(" not in fixed, "it computes the format of today's date, so its tokens would change"
+    )
+    return fixed
 
 
 class ChatFormat:
-    """Applies a chat template. A special token's spelling is that token only where the template writes it.
+    """A special token's spelling is that token only where the template writes it, and text in a message.
 
-    Within a message, the same spelling stays text. To tell the two apart, the spellings in messages are
-    escaped before the template runs. Those that appear in its output are then replaced with markers, which
-    only this class's copy of the tokenizer knows, and the escaped ones are restored.
+    transformers can tell the two apart too, but then gives no offsets, which finding the answers needs. So
+    ESCAPE is put into each spelling in a message, and the tokenizer's normaliser takes it out again, after
+    the special tokens have been found.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        assert tokenizer.chat_template is not None
+        assert isinstance(tokenizer, PublishedTokenizer)
         self.tokenizer = tokenizer
-        self.template = tokenizer.chat_template
-        self.backend = tokenizer.to_backend()
-        self.backend.post_processor = None
-
-        added = self.backend.get_added_tokens_decoder()
-        vocabulary = self.backend.get_vocab()
-        special = tokenizer.special_spellings + [token.content for token in added.values() if token.special]
-        self.id_of = {spelling: vocabulary[spelling] for spelling in special}
-        self.spelling_of = {token_id: spelling for spelling, token_id in self.id_of.items()}
-        longest_first = sorted(self.id_of, key=len, reverse=True)
-        self.any_spelling = re.compile("|".join(map(re.escape, longest_first)) or MATCHES_NOTHING)
-
-        # For each id of the backend, that of the tokenizer. They differ only for the markers.
-        self.real_ids = np.arange(tokenizer.vocab_size + len(self.id_of))
-        for spelling, token_id in self.id_of.items():
-            token = added.get(token_id, AddedToken(spelling))
-            if token_id in added and not token.special:  # the backend would otherwise find it in messages
-                self.backend.add_special_tokens([spelling])
-            marker = AddedToken(_marker(token_id), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-            self.backend.add_tokens([marker])
-            self.real_ids[self.backend.token_to_id(marker.content)] = token_id
+        self._theirs = tokenizer.in_transformers
+        added = self._theirs.added_tokens_decoder.items()
+        self._marker_ids = {token.content: token_id for token_id, token in added if token.special}
+        self._marker = _any_of(self._marker_ids)
+        self._start_of_marker = re.compile(f"(?={self._marker.pattern}).")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChatFormat, (self.tokenizer,)  # another process has another NONCE
+        return ChatFormat, (self.tokenizer,)
+
+    def encode(self, chat: Chat, prefix: str = "") -> TokenizedAnswers:
+        turns = self._turns(chat.messages, chat.tools, self._closer)
+        scored = []
+        if chat.answers:
+            scored = [turns.answer(turn) for turn, is_learned in enumerate(chat.learned) if is_learned]
+
+        prefix = self._escape(prefix)
+        text = prefix + turns.text
+        ids, offsets = self._tokenize(text)
+        scored = shifted(scored, len(prefix))
+        in_answer = overlapping(offsets, scored)
+        is_open = bool(scored) and scored[-1][1] == len(text) and not text.endswith(tuple(self._marker_ids))
+        return TokenizedAnswers(np.array(ids), in_answer, is_open, turns.left_out())
+
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """The ids of the messages, and of the start of the assistant's next turn."""
+        self._turns(messages, None, self._marker)  # this refuses a template that loses a message
+        ids, _ = self._tokenize(self._render(self._escape(messages), add_generation_prompt=True))
+        return ids
+
+    @cached_property
+    def closing_id(self) -> int | None:
+        """The special token that the template writes after an answer, if it writes one."""
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+        try:
+            turns = self._turns(messages, None, closer=_any_of([]))
+            start, end = turns.answer(1)
+        except UserError:  # the template may need more than this, such as a system turn
+            return None
+        markers = self._marker.findall(turns.text, start, end)
+        is_closed = markers and turns.text.endswith(markers[-1], start, end)
+        return self._marker_ids[markers[-1]] if is_closed else None
+
+    @cached_property
+    def _closer(self) -> re.Pattern[str]:
+        ids = [self.closing_id, *self.tokenizer.stop_ids]
+        return _any_of(spelling for spelling, token_id in self._marker_ids.items() if token_id in ids)
+
+    def _turns(self, messages: list[Message], tools: Any, closer: re.Pattern[str]) -> Turns:
+        messages = self._escape(messages)
+        template = self._template(tools)
+        render = partial(self._render, tools=self._escape(tools), template=template)
+        turns = Turns(messages, render, "add_generation_prompt" in template, self._marker, closer)
+        without_tools = None
+        if tools:
+            with suppress(UserError):  # a template that fails without them uses them
+                without_tools = self._render(messages, template=template)
+        require(
+            without_tools != turns.text, f"the tokenizer's chat template does not write the tools. {CURE}"
+        )
+        return turns
+
+    def _template(self, tools: Any) -> str:
+        try:
+            return _with_fixed_date(self._theirs.get_chat_template(tools=tools))
+        except ValueError as error:
+            reason = str(error).partition("! ")[0]
+            raise UserError(f"cannot use the tokenizer's chat template: {reason}. Use another") from error
+
+    def _render(
+        self,
+        messages: list[Message],
+        add_generation_prompt: bool = False,
+        tools: Any = None,
+        template: str | None = None,
+    ) -> str:
+        template = template or self._template(tools)
+        try:
+            text = self._theirs.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=template,
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+            )
+        except Exception as error:  # a template's expressions can raise anything
+            reason = " ".join(str(error).split())
+            raise UserError(
+                f"the tokenizer's chat template fails on this chat ({reason}). "
+                "Change the chat, or the template"
+            ) from error
+        return str(text)
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self.any_spelling.sub(lambda found: f"{NONCE}t{self.id_of[found[0]]};", value)
+            return self._start_of_marker.sub(rf"\g<0>{ESCAPE}", value)
         if isinstance(value, dict):
             return {self._escape(key): self._escape(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return [self._escape(inner) for inner in value]
         return value
 
-    def _render(self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False) -> str:
-        from moe_lightning.data.tokenize.chat_template import render  # jinja is slow to import
+    def _tokenize(self, text: str) -> tuple[list[int], list[Span]]:
+        try:
+            if ESCAPE in text:
+                encoding = self._unescaping.encode(text, add_special_tokens=False)
+            else:
+                options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
+                (encoding,) = self._theirs(text, **options).encodings
+        except Exception:
+            self.tokenizer.encode(
+                self._marker.sub("", text.replace(ESCAPE, ""))
+            )  # names an unknown character
+            raise
+        return encoding.ids, encoding.offsets
 
-        variables = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        text = render(self.template, {**self.tokenizer.special_tokens, **variables})
-        text = self.any_spelling.sub(lambda found: _marker(self.id_of[found[0]]), text)
-        return ESCAPED.sub(lambda found: self.spelling_of[int(found[1])], text)
-
-    def _answer_span(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
-        """The part of `text` that changes when the turn says something else, with the marker after it."""
-        changed = messages.copy()
-        changed[turn] = {"role": "assistant", "content": PLACEHOLDER}
-        before, found, after = self._render(changed, tools).partition(PLACEHOLDER)
-        if not found:
-            raise UserError("the tokenizer's chat template leaves out an answer. Change the template")
-        start = _common_prefix_length(before, text)
-        common_suffix_length = _common_prefix_length(after[::-1], text[start:][::-1])
-        closing = ANSWER_CLOSING.match(text, len(text) - common_suffix_length)
-        assert closing is not None
-        return start, closing.end()
-
-    def encode(self, chat: Chat, prefix: str = "", add_generation_prompt: bool = False) -> TokenizedAnswers:
-        """With `add_generation_prompt`, the ids end with the start of the assistant's next turn."""
-        messages = self._escape(chat.messages)
-        tools = self._escape(chat.tools)
-        text = self._render(messages, tools, add_generation_prompt)
-        spans = []
-        if chat.answers:
-            turns = [turn for turn, is_learned in enumerate(chat.learned) if is_learned]
-            spans = [self._answer_span(text, messages, tools, turn) for turn in turns]
-        encoding = self.backend.encode(prefix + text, add_special_tokens=False)
-        in_answer = overlapping(encoding.offsets, shifted(spans, len(prefix)))
-        is_open = any(end == len(text) and not MARKER.search(text, start) for start, end in spans)
-        return TokenizedAnswers(self.real_ids[encoding.ids], in_answer, is_open)
-
-    def closing_id(self) -> int | None:
-        """The special token that the template writes after an answer, if it writes one."""
-        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
-        _, _, after = self._render(messages).partition(PLACEHOLDER)
-        marker = MARKER.match(after.lstrip())
-        return None if marker is None else int(marker[1])
+    @cached_property
+    def _unescaping(self) -> Backend:
+        definition = json.loads(self._theirs.backend_tokenizer.to_str())
+        steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}]
+        if definition["normalizer"] is not None:
+            steps.append(definition["normalizer"])
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in definition["added_tokens"]:
+            if token["special"]:
+                token["normalized"] = False  # or it would be looked for after ESCAPE is gone
+        return Backend.from_str(json.dumps(definition))
 
 
 def chat_prompt(tokenizer: Tokenizer, question: str) -> list[int]:
@@ -149,11 +202,12 @@ def chat_prompt(tokenizer: Tokenizer, question: str) -> list[int]:
     if tokenizer.chat_template is None:
         return tokenizer.encode(chat.text + plain_heading("assistant"))
     tokenizer.encode(question)  # this refuses a character that the tokenizer does not know
-    return ChatFormat(tokenizer).encode(chat, add_generation_prompt=True).ids.tolist()
+    return ChatFormat(tokenizer).prompt(chat.messages)
 
 
-def answer_ends(tokenizer: Tokenizer) -> list[int]:
-    """The ids that end an answer, the usual one first."""
-    closing = ChatFormat(tokenizer).closing_id() if tokenizer.chat_template else None
-    distinct = dict.fromkeys([closing, tokenizer.eot_id])
-    return [token_id for token_id in distinct if token_id is not None]
+def answer_stop_ids(tokenizer: Tokenizer) -> list[int]:
+    """The tokens that end an answer: the template's closing marker, and the model's stop tokens."""
+    closing = ChatFormat(tokenizer).closing_id if tokenizer.chat_template else None
+    if closing is None or closing in tokenizer.stop_ids:
+        return tokenizer.stop_ids
+    return [closing, *tokenizer.stop_ids]

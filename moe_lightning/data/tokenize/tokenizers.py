@@ -2,27 +2,40 @@
 
 import json
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from moe_lightning.errors import UserError
+from moe_lightning.extras import import_transformers
 
-STORED_VERSION = 2
-CHAT_KEYS = ("chat_template", "special_tokens")  # of a stored tokenizer. Plain text does not depend on them
-CONFIG_FILE = "tokenizer_config.json"
-TEMPLATE_FILE = "chat_template.jinja"
-BESIDE_THE_TOKENIZER = (CONFIG_FILE, TEMPLATE_FILE)
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+STORED_VERSIONS = {"char": 2, "byte": 2, "subword": 2, "published": 3}  # by kind
 END_OF_TEXT = "<|endoftext|>"
-USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+# The arguments of transformers' tokenizers that are kept. Others can name files, which a checkpoint must not.
+KEPT_OPTIONS = (
+    "model_max_length",
+    "padding_side",
+    "truncation_side",
+    "model_input_names",
+    "split_special_tokens",
+    "clean_up_tokenization_spaces",
+    "chat_control_tokens",
+    "sanitize_control_tokens",
+    "response_template",
+)
+
+ChatTemplate = str | dict[str, str]  # one template, or several by name
 
 
 class Tokenizer(ABC):
@@ -30,28 +43,26 @@ class Tokenizer(ABC):
 
     vocab_size: int
     eot_id: int | None
-    chat_template: str | None = None
-    special_tokens: Mapping[str, str | list[str]] = {}  # spellings by transformers' names, such as bos_token
+    start_ids: Sequence[int] = ()  # the tokens that go before every text
+    chat_template: ChatTemplate | None = None
 
     @property
-    def special_spellings(self) -> list[str]:
-        spellings = []
-        for value in self.special_tokens.values():
-            spellings += [value] if isinstance(value, str) else value
-        return spellings
+    def stop_ids(self) -> list[int]:
+        """The tokens at which generation stops."""
+        return [] if self.eot_id is None else [self.eot_id]
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`, with no special token added."""
+    def encode(self, text: str, start: bool = True) -> list[int]:
+        """The ids of `text`. They follow the start tokens, if there are any, unless `start` is false."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise unknown_character(text[error.start]) from None
         ids, _ = self.encode_batch([text])
-        return ids.tolist()
+        return [*self.start_ids, *ids.tolist()] if start else ids.tolist()
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of all texts, end to end, and how many belong to each."""
+        """The ids of all texts, end to end and with no start tokens, and how many belong to each."""
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
@@ -74,6 +85,10 @@ class Tokenizer(ABC):
     def dtype(self) -> np.dtype:
         """The smallest type that holds every id."""
         return np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")
+
+
+def _stored(kind: str, **fields: Any) -> dict[str, Any]:
+    return {"version": STORED_VERSIONS[kind], "kind": kind, **fields}
 
 
 def unknown_character(character: str) -> UserError:
@@ -109,6 +124,22 @@ class CharTokenizer(Tokenizer):
             raise unknown_character(text[ids.argmin()])
         return ids.astype(self.dtype), np.fromiter(map(len, texts), np.int64)
 
+    def encode_with_stand_ins(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, with a similar character in place of each unknown one, and a flag for those places."""
+        ids = self._ids.take(code_points(text), mode="clip")
+        is_unknown = ids < 0
+        for place in np.flatnonzero(is_unknown):
+            ids[place] = self._stand_in(text[place])
+        return ids.astype(self.dtype), is_unknown
+
+    def _stand_in(self, character: str) -> int:
+        """The letter without its accent or in the other case, or else a space."""
+        bare = unicodedata.normalize("NFKD", character)[0]
+        for similar in (bare, bare.swapcase()[0], " "):
+            if similar in self.alphabet:
+                return self.alphabet.index(similar)
+        return 0
+
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self._symbols[i] for i in map(int, ids) if i < self.vocab_size)
 
@@ -120,8 +151,7 @@ class CharTokenizer(Tokenizer):
         return np.array(sizes)
 
     def to_dict(self) -> dict[str, Any]:
-        eot = int(self.eot_id is not None)
-        return {"version": STORED_VERSION, "kind": "char", "alphabet": self.alphabet, "eot": eot}
+        return _stored("char", alphabet=self.alphabet, eot=int(self.eot_id is not None))
 
     def to_backend(self) -> Backend:
         # With an unknown token outside the vocabulary, BPE refuses a new character instead of dropping it.
@@ -156,7 +186,7 @@ class ByteTokenizer(Tokenizer):
         return (np.arange(self.vocab_size) < 256).astype(np.int64)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": STORED_VERSION, "kind": "byte", "eot": int(self.eot_id is not None)}
+        return _stored("byte", eot=int(self.eot_id is not None))
 
     def to_backend(self) -> Backend:
         # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
@@ -177,7 +207,8 @@ def _numbered(symbols: Sequence[str]) -> dict[str, int]:
 
 def _finish(backend: Backend, eot_id: int | None) -> Backend:
     """Sets a backend up to encode a corpus whole and as it is."""
-    if eot_id is not None:
+    special = [i for i, token in backend.get_added_tokens_decoder().items() if token.special]
+    if eot_id is not None and eot_id not in special:
         backend.add_special_tokens([backend.id_to_token(eot_id)])
     backend.no_truncation()
     backend.no_padding()
@@ -186,40 +217,29 @@ def _finish(backend: Backend, eot_id: int | None) -> Backend:
 
 
 class SubwordTokenizer(Tokenizer):
-    """Any tokenizer of the `tokenizers` library, given as the text of its tokenizer.json.
+    """Any tokenizer of the `tokenizers` library, given as the text of its tokenizer.json."""
 
-    `eot` is the id of its end-of-text token, or spellings of which the first that it knows is taken.
-    """
-
-    def __init__(
-        self,
-        definition: str,
-        eot: int | Sequence[str] | None,
-        chat_template: str | None = None,
-        special_tokens: Mapping[str, str | list[str]] | None = None,
-    ) -> None:
+    def __init__(self, definition: str, eot_id: int | None) -> None:
         self.definition = definition
-        self.chat_template = chat_template
-        backend = Backend.from_str(definition)
-        self._vocabulary = backend.get_vocab()
-        self.special_tokens = self._in_vocabulary(special_tokens or {})
-        if isinstance(eot, Sequence):
-            eot = next((self._vocabulary[name] for name in eot if name in self._vocabulary), None)
-        self.eot_id = eot
-        self.vocab_size = max(self._vocabulary.values()) + 1
-        self._backend = _finish(backend, eot)
-
-    def _in_vocabulary(self, special_tokens: Mapping[str, str | list[str]]) -> dict[str, str | list[str]]:
-        known: dict[str, str | list[str]] = {}
-        for name, value in special_tokens.items():
-            if not isinstance(value, str):
-                known[name] = [spelling for spelling in value if spelling in self._vocabulary]
-            elif value in self._vocabulary:
-                known[name] = value
-        return known
+        self.eot_id = eot_id
+        self._backend = self.to_backend()
+        self.vocabulary = self._backend.get_vocab()
+        self.vocab_size = max(self.vocabulary.values()) + 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tokenizer_from_dict, (self.to_dict(),)  # the library's pickle loses our settings
+
+    def reading_markers(self) -> "SubwordTokenizer":
+        """A copy for which a special token's spelling in a text is that token."""
+        copy = tokenizer_from_dict(self.to_dict())
+        assert isinstance(copy, SubwordTokenizer)
+        copy._backend.encode_special_tokens = False
+        return copy
+
+    @cached_property
+    def special_spellings(self) -> tuple[str, ...]:
+        added = self._backend.get_added_tokens_decoder().values()
+        return tuple(token.content for token in added if token.special)
 
     @cached_property
     def unknown_id(self) -> int | None:
@@ -228,13 +248,13 @@ class SubwordTokenizer(Tokenizer):
             return self._backend.token_to_id(model["unk_token"])
         return model.get("unk_id")
 
-    def encode(self, text: str) -> list[int]:
-        ids = super().encode(text)
+    def encode(self, text: str, start: bool = True) -> list[int]:
+        ids = super().encode(text, start=False)
         if self.unknown_id in ids:
             _, offsets = self.encode_with_offsets(text)
-            start, _ = offsets[ids.index(self.unknown_id)]
-            raise unknown_character(text[start])
-        return ids
+            first, _ = offsets[ids.index(self.unknown_id)]
+            raise unknown_character(text[first])
+        return [*self.start_ids, *ids] if start else ids
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         try:
@@ -264,7 +284,7 @@ class SubwordTokenizer(Tokenizer):
     def token_bytes(self) -> np.ndarray:
         byte_level = "ByteLevel(" in f"{self._backend.pre_tokenizer!r} {self._backend.decoder!r}"
         sizes = np.zeros(self.vocab_size, np.int64)
-        for token, i in self._vocabulary.items():
+        for token, i in self.vocabulary.items():
             if byte_level:
                 sizes[i] = len(token)
             elif re.fullmatch("<0x[0-9A-F]{2}>", token):
@@ -276,16 +296,85 @@ class SubwordTokenizer(Tokenizer):
         return sizes
 
     def to_dict(self) -> dict[str, Any]:
-        stored: dict[str, Any] = {"version": STORED_VERSION, "kind": "subword", "definition": self.definition}
+        stored = _stored("subword", definition=self.definition)
         if self.eot_id is not None:
             stored["eot_id"] = self.eot_id
-        if self.chat_template or self.special_tokens:
-            stored["chat_template"] = self.chat_template
-            stored["special_tokens"] = self.special_tokens
         return stored
 
     def to_backend(self) -> Backend:
         return _finish(Backend.from_str(self.definition), self.eot_id)
+
+
+@dataclass(frozen=True)
+class Publication:
+    """What transformers knows of a tokenizer besides its tokenizer.json, as plain data."""
+
+    start_ids: list[int] = field(default_factory=list)
+    chat_template: ChatTemplate | None = None
+    special_tokens: dict[str, Any] = field(default_factory=dict)  # spellings, by names such as bos_token
+    options: dict[str, Any] = field(default_factory=dict)  # those of KEPT_OPTIONS
+    # These two come with an imported model: the token ids of its config.json, and its generation_config.json.
+    config_ids: dict[str, Any] | None = None
+    generation: dict[str, Any] | None = None
+
+
+class PublishedTokenizer(SubwordTokenizer):
+    """A tokenizer as transformers built it. Only chats, `evaluate` and `export` need transformers again."""
+
+    def __init__(self, definition: str, eot_id: int | None, publication: Publication) -> None:
+        super().__init__(definition, eot_id)
+        self.publication = publication
+        self.start_ids = publication.start_ids
+        self.chat_template = publication.chat_template
+
+    @property
+    def stop_ids(self) -> list[int]:
+        declared = as_id_list((self.publication.generation or {}).get("eos_token_id"))
+        return list(dict.fromkeys([*declared, *super().stop_ids]))
+
+    def to_dict(self) -> dict[str, Any]:
+        return _stored(
+            "published", definition=self.definition, eot_id=self.eot_id, **asdict(self.publication)
+        )
+
+    @cached_property
+    def in_transformers(self) -> "PreTrainedTokenizerFast":
+        return to_transformers_tokenizer(self, self.publication)
+
+
+def as_id_list(ids: int | list[int] | None) -> list[int]:
+    """transformers allows all three forms for `eos_token_id`."""
+    if ids is None:
+        return []
+    return [ids] if isinstance(ids, int) else list(ids)
+
+
+def start_ids_of(backend: Backend) -> list[int]:
+    """The tokens that the backend's post-processor puts before a text."""
+    if not backend.num_special_tokens_to_add(False):
+        return []
+    encoding = backend.encode("a")
+    is_added = [*encoding.special_tokens_mask, 0]
+    return encoding.ids[: is_added.index(0)]
+
+
+def to_transformers_tokenizer(tokenizer: Tokenizer, publication: Publication) -> "PreTrainedTokenizerFast":
+    backend = tokenizer.to_backend()
+    if start_ids_of(backend) != publication.start_ids:  # the model was trained without them
+        backend.post_processor = None
+    arguments = {name: value for name, value in publication.options.items() if name in KEPT_OPTIONS}
+    if tokenizer.eot_id is not None:
+        arguments["eos_token"] = backend.id_to_token(tokenizer.eot_id)
+    for name, spelling in publication.special_tokens.items():
+        if name.endswith(("_token", "_special_tokens")):
+            arguments[name] = spelling
+    return import_transformers().PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        chat_template=publication.chat_template,
+        # transformers 4 writes this argument into the pre-tokenizer when it loads an export.
+        add_prefix_space=getattr(backend.pre_tokenizer, "add_prefix_space", False),
+        **arguments,
+    )
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int, eot: bool = True) -> SubwordTokenizer:
@@ -305,91 +394,19 @@ def train_bpe(texts: Iterable[str], vocab_size: int, eot: bool = True) -> Subwor
 
 def tokenizer_from_dict(stored: Mapping[str, Any]) -> Tokenizer:
     """The inverse of `Tokenizer.to_dict`."""
-    version = stored.get("version")
-    kind = stored.get("kind")
-    if version != STORED_VERSION or kind not in ("char", "byte", "subword"):
+    fields = dict(stored)
+    version = fields.pop("version", None)
+    kind = fields.pop("kind", None)
+    if kind not in STORED_VERSIONS or version != STORED_VERSIONS[kind]:
         raise UserError(
             f"cannot read a stored tokenizer of kind {kind!r}, version {version}. Upgrade moe-lightning"
         )
     if kind == "char":
-        return CharTokenizer(stored["alphabet"], bool(stored["eot"]))
+        return CharTokenizer(fields["alphabet"], bool(fields["eot"]))
     if kind == "byte":
-        return ByteTokenizer(bool(stored["eot"]))
-    return SubwordTokenizer(
-        stored["definition"], stored.get("eot_id"), stored.get("chat_template"), stored.get("special_tokens")
-    )
-
-
-def is_same_tokenizer(stored: Mapping[str, Any] | None, tokenizer: Tokenizer) -> bool:
-    """Whether `tokenizer` is the stored one. It may add a chat template where the stored one has none."""
-    if stored is None:
-        return False
-    current = tokenizer.to_dict()
-    keys = {*stored, *current}
-    if not any(stored.get(key) for key in CHAT_KEYS):
-        keys.difference_update(CHAT_KEYS)
-    return all(stored.get(key) == current.get(key) for key in keys)
-
-
-def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
-    """Load a tokenizer.json, a folder that holds one, or a model's tokenizer from the Hub."""
-    path = Path(name_or_path).expanduser()
-    if not path.exists() and path.suffix != ".json":
-        path = _download(str(name_or_path))
-    file = path / "tokenizer.json" if path.is_dir() else path
-    config_file = file.with_name(CONFIG_FILE)
-    try:
-        definition = file.read_text("utf-8-sig")
-        config = json.loads(config_file.read_bytes()) if config_file.exists() else {}
-        template = _chat_template(file.with_name(TEMPLATE_FILE), config)
-        special_tokens = _special_tokens(config)
-        declared_end = special_tokens.get("eos_token")
-        end_tokens = [declared_end] if isinstance(declared_end, str) else USUAL_END_TOKENS
-        return SubwordTokenizer(definition, end_tokens, template, special_tokens)
-    except Exception as error:  # the library raises nothing narrower
-        raise UserError(
-            f"cannot read the tokenizer in {file}: {getattr(error, 'strerror', error)}. "
-            "Set --data.tokenizer to char, byte, bpe, a Hub name or a tokenizer.json"
-        ) from error
-
-
-def _chat_template(file: Path, config: Mapping[str, Any]) -> str | None:
-    template = file.read_text("utf-8") if file.exists() else config.get("chat_template")
-    if isinstance(template, list):
-        by_name = {each["name"]: each["template"] for each in template}
-        template = by_name.get("default")
-    return template or None
-
-
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str | list[str]]:
-    """The special tokens of a tokenizer_config.json. Its extra ones are either named or in a list."""
-    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
-    named = {**config, **extra} if isinstance(extra, dict) else config
-    tokens: dict[str, str | list[str]] = {}
-    for name, token in named.items():
-        spelling = _spelling(token)
-        if name.endswith("_token") and spelling and isinstance(spelling, str):
-            tokens[name] = spelling
-    if extra and isinstance(extra, list):
-        tokens["extra_special_tokens"] = [_spelling(token) for token in extra]
-    return tokens
-
-
-def _spelling(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        file = hf_hub_download(name, "tokenizer.json")
-    except Exception as error:  # a bad name, no such model, no access or no network
-        raise UserError(
-            f"the tokenizer {name!r} is not char, byte, bpe or a file, and the Hub gave no "
-            f"tokenizer.json for it ({type(error).__name__}). Check --data.tokenizer and the network"
-        ) from error
-    for other in BESIDE_THE_TOKENIZER:
-        with suppress(errors.EntryNotFoundError):
-            hf_hub_download(name, other)  # it lands beside tokenizer.json
-    return Path(file)
+        return ByteTokenizer(bool(fields["eot"]))
+    definition = fields.pop("definition")
+    eot_id = fields.pop("eot_id", None)
+    if kind == "subword":
+        return SubwordTokenizer(definition, eot_id)
+    return PublishedTokenizer(definition, eot_id, Publication(**fields))

@@ -1,5 +1,6 @@
 """An open checkpoint."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -115,12 +116,26 @@ class Checkpoint:
             )
         return text
 
+    @property
+    def context_limit(self) -> int:
+        """The longest sequence that the model reads. Tuning it in shorter windows does not shorten that."""
+        origin = self.record.origin
+        if origin is None or self.arch.positions == "learned":
+            return self.arch.context_length
+        return max(self.arch.context_length, origin.context_length)
+
+    def with_whole_context(self, model: CausalLM) -> CausalLM:
+        """The loaded model, which then takes sequences up to `context_limit`."""
+        if self.context_limit > model.arch.context_length:
+            model.arch = replace(model.arch, context_length=self.context_limit)
+        return model
+
     def as_origin(self, verb: str) -> Origin:
         """For the record of a run that `verb` makes from these weights."""
         source = self.path.absolute()
         if self.run_folder is not None and source == RunFolder(self.run_folder).last:
             source = self.run_folder
-        return Origin(verb, str(source), self.step, self.record)
+        return Origin(verb, str(source), self.step, self.record, self.context_limit)
 
     def open_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -261,8 +261,13 @@ def _may_be_read_otherwise(data: Plain) -> bool:
 
 
 def tokenizer(stored: Plain) -> Plain:
-    """Version 1 is version 2 without a chat template."""
-    return {**stored, "version": 2}
+    """Version 1 is version 2 without a chat template. One with a template or named special tokens becomes a
+    published tokenizer of version 3. It keeps its ids, so it gains no start token."""
+    if not stored.get("chat_template") and not stored.get("special_tokens"):
+        return {**stored, "version": 2}
+    options = {"padding_side": "left", "split_special_tokens": not stored["chat_template"]}
+    added: Plain = {"start_ids": [], "options": options, "config_ids": None, "generation": None}
+    return {"eot_id": None, **stored, **added, "version": 3, "kind": "published"}
 
 
 def data_cursor(cursor: Plain) -> Plain:
