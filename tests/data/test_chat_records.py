@@ -213,6 +213,8 @@ def test_tools_are_read_in_each_form_and_are_part_of_the_text(documents):
         assert piece.structure.tools == [tide]
         assert piece.text.startswith(f"Tools:\n{json.dumps([tide])}\nUser:\n")
         assert scored(piece) == ["Two miles.\n"]
+    nested = {"input": {"messages": [QUESTION, ANSWER], "tools": [tide]}}
+    assert documents(nested, text_field="input.messages")[0].structure.tools == [tide]
     assert documents({"messages": [QUESTION, ANSWER], "tools": "[]"})[0].structure.tools is None
 
 
@@ -291,7 +293,11 @@ def test_what_cannot_be_read_is_refused_by_name_with_its_place(record, said, doc
 @pytest.mark.parametrize(
     ("record", "settings", "said"),
     [
-        (PREFERENCE, {}, r"'chosen' lies beside them.*--data\.text_field chosen"),
+        (
+            PREFERENCE,
+            {},
+            r"'chosen' lies beside them.*--data\.text_field chosen --data\.prompt '\{conversations\}'",
+        ),
         (PREFERENCE, {"text_field": "conversations", "loss_on": "all"}, "'chosen' lies beside them"),
         ({"chosen": [QUESTION, ANSWER], "rejected": [QUESTION, ANSWER]}, {}, "cannot tell which field"),
         ({"text": "User: Is it far?", **second(ANSWER)}, {}, "cannot tell which field"),

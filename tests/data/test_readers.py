@@ -73,6 +73,9 @@ SAVED_AS = {
     "tabs.tsv": table(delimiter="\t"),
     "header_case.csv": table(("ID", " TEXT ")),
     "spaced.csv": "id, text\n" + "".join(f"1, {quoted(text)}\n" for text in DOCUMENTS),
+    "spaced_unless_quoted.csv": table(("id", " text"))
+    .replace(",NA", ", NA")
+    .replace(", 钵\t🙂 ", '," 钵\t🙂 "'),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "empty_rows.csv": "\n,\n" + table() + ",\n\n",
     "one_column.csv": table(["text"]),
@@ -155,6 +158,12 @@ def test_another_encoding_is_refused_by_file_until_it_is_named(encoding, write, 
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', r"line 4: 3 cell\(s\)"),
         ("a.csv", "text,id\nbroken\nline,1\n", r"line 2: 1 cell\(s\)"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quoted cell"),
+        ("a.csv", "```csv\ntext\nA story.\n```\n", "code fence"),
+        (
+            "a.jsonl",
+            '{"completion": "a"}\n{"prompt": "b", "completion": "c"}\n',
+            "line 1: .*no field 'prompt'",
+        ),
         ("a.csv", "text,text\na,b\n", "two columns are named 'text'"),
         ("a.csv", "1,A first story.\n2,Another.\n", "may be a title or a record"),
         ("a.jsonl.gz", gzip.compress(JSON_LINES.encode())[:-12], "cut short"),

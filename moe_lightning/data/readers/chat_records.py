@@ -48,9 +48,11 @@ def question_beside(turns: list[Any], field: str, record: Record) -> str | None:
     for name in (PROMPT_FIELD, *USUAL_CHAT_FIELDS):
         if name != field and record.get(name):
             return name
-    if len(record) > 1 and all(role_of(turn) != "user" for turn in turns):
+    others = [name for name in record if name != field]
+    if others and all(role_of(turn) != "user" for turn in turns):
         raise UserError(
-            f"{field!r} holds an answer and no question. Name the question's field: --data.prompt '{{field}}'"
+            f"{field!r} holds an answer and no question. Name the question's field, as in "
+            f"--data.prompt '{{{others[0]}}}'"
         )
     return None
 
@@ -67,6 +69,7 @@ def refuse_bad_example(record: Record, field: str) -> None:
 def read_chat(
     prompt: list[Any],
     turns: list[Any],
+    field: str,
     beside: Record,
     answers_only: bool,
     is_from_table: bool,
@@ -74,7 +77,7 @@ def read_chat(
 ) -> Chat:
     """The chat of the turns of `prompt`, of which none is learned, and then `turns`.
 
-    `beside` has the record's other fields.
+    `turns` come from `field`, and `beside` has the record's other fields.
     """
     everything = prompt + turns
     is_from_table = is_from_table or any(map(_has_a_tables_nulls, everything))
@@ -90,7 +93,9 @@ def read_chat(
             learned.append(is_learned and number > len(prompt))
         if not beside:
             return Chat.of(messages, answers_only, None, location, learned)
-        _refuse_what_is_unread(beside, messages)
+        _refuse_unread_fields(beside)
+        if messages[-1]["role"] != "assistant":
+            _refuse_answer_beside(field, beside)
         system = _system_turn(beside, messages[0])
         if system is not None:
             messages.insert(0, system)
@@ -105,21 +110,23 @@ def _has_a_tables_nulls(turn: object) -> bool:
     return isinstance(turn, dict) and turn.get("tool_calls", "") is None and role_of(turn) == "user"
 
 
-def _refuse_what_is_unread(beside: Record, messages: list[Message]) -> None:
-    for name in UNREAD_FIELDS:
-        value = beside.get(name)
+def _refuse_unread_fields(beside: Record) -> None:
+    for name, value in beside.items():
+        if name not in UNREAD_FIELDS:
+            continue
         if isinstance(value, dict):  # a table gives it keys even where it is empty
             value = [each for each in value.values() if each is not None]
         if value:
             raise UserError(f"{name!r} beside its turns cannot be trained on. Remove that field")
-    if messages[-1]["role"] == "assistant":
-        return
+
+
+def _refuse_answer_beside(field: str, beside: Record) -> None:
     answers = [name for name in ANSWER_FIELDS if beside.get(name) not in (None, "", [])]
     answers += [name for name, value in beside.items() if _is_an_answer(value)]
     if answers:
         raise UserError(
             f"its turns end without an answer, and {answers[0]!r} lies beside them. To train on that, set "
-            f"--data.text_field {answers[0]}, and name the field of the turns: --data.prompt '{{field}}'"
+            f"--data.text_field {answers[0]} --data.prompt '{{{field}}}'"
         )
 
 

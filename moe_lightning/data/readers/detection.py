@@ -41,6 +41,18 @@ def detect_text_field(records: Records, name: str, source: Source) -> tuple[str 
     return field, chain(first, records)
 
 
+def detect_prompt(records: Records, source: Source) -> tuple[bool, Records]:
+    """Whether the records' completions are read after their prompts, and the records from their start again.
+
+    Whoever names the field of the completions, and asks for no answers, wants those texts alone.
+    """
+    if source.text_field is not None and source.loss_on != "answers":
+        return False, records
+    first = list(islice(records, SAMPLE_RECORDS))
+    has_prompts = any(isinstance(record, dict) and PROMPT_FIELD in record for _, record in first)
+    return has_prompts, chain(first, records)
+
+
 def _with_usual_name(fields: Iterable[str]) -> list[str]:
     return [field for field in fields if normalized(field) in USUAL_TEXT_FIELDS]
 

@@ -60,8 +60,9 @@ def find_header(top: list[str], name: str, source: Source) -> Row:
         )
 
     if len(header.cells) > 1:
-        header_and_next = [top[row.line - 1] for row in rows if row.line >= header.line][:2]
-        header.space_after_delimiter = all(_is_spaced(text, header.delimiter) for text in header_and_next)
+        next_line = next((top[row.line - 1] for row in rows if row.line > header.line), "")
+        is_header_spaced = header.cells[1].startswith(" ")
+        header.space_after_delimiter = is_header_spaced and _may_be_spaced(next_line, header.delimiter)
     elif source.delimiter is None:
         header.delimiter = NO_DELIMITER
     return header
@@ -71,9 +72,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line.rstrip("\n")], delimiter=delimiter), [])
 
 
-def _is_spaced(line: str, delimiter: str) -> bool:
+def _may_be_spaced(line: str, delimiter: str) -> bool:
+    """A quoted cell does not tell, since a space before its quote is often left out."""
     cells = _cells(line, delimiter)
-    return len(cells) < 2 or cells[1].startswith(" ")
+    return len(cells) < 2 or cells[1].startswith(" ") or f'{delimiter}"' in line
 
 
 def _filled_cells(cells: list[str]) -> list[str]:

@@ -7,13 +7,15 @@ from operator import itemgetter
 from typing import IO
 
 from moe_lightning.data.readers import limits
+from moe_lightning.data.readers.fields import named_fields
 from moe_lightning.data.readers.json_records import json_records
-from moe_lightning.data.readers.markers import parts_between_markers
+from moe_lightning.data.readers.markers import MARKER, Markers
 from moe_lightning.data.readers.pieces import NO_ANSWERS, PIECE_CHARACTERS, Findings, Piece, cut
 from moe_lightning.data.readers.records import record_pieces
 from moe_lightning.data.sources.source import Source, unescape
 from moe_lightning.errors import UserError
 
+PARTED_BY_MARKERS = f"documents parted by {MARKER}"
 STARTS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -27,7 +29,8 @@ def text_pieces(file: IO[str], name: str, source: Source, findings: Findings) ->
         )
     if source.format is None and source.split_on is None and STARTS_LIKE_JSON.match(start):
         findings.formats.add("json")
-        findings.features.add("another suffix")
+        if not named_fields(source):
+            findings.features.add("another suffix")
         return _json_pieces(file, start, name, source, findings)
     if source.loss_on == "answers":
         raise UserError(f"{name}: {NO_ANSWERS}")
@@ -51,11 +54,11 @@ def _json_pieces(file: IO[str], start: str, name: str, source: Source, findings:
 
 def _documents_between_markers(chunks: Iterable[str], name: str, findings: Findings) -> Iterator[Piece]:
     """White space before the first marker or after the last is no document."""
-    in_this_file = Findings()
-    for _, parts in groupby(parts_between_markers(chunks, name, in_this_file), itemgetter(0)):
+    markers = Markers(name)
+    for _, parts in groupby(markers.parts_between(chunks), itemgetter(0)):
         for piece in cut(map(itemgetter(1), parts)):
-            if in_this_file.features:
-                findings.features |= in_this_file.features
+            if markers.parting:
+                findings.features.add(PARTED_BY_MARKERS)
                 if piece.starts_document and piece.ends_document and not piece.text.strip():
                     continue
             yield piece

@@ -13,7 +13,7 @@ from moe_lightning.data.readers.chat_records import (
     read_chat,
     refuse_bad_example,
 )
-from moe_lightning.data.readers.detection import detect_text_field
+from moe_lightning.data.readers.detection import detect_prompt, detect_text_field
 from moe_lightning.data.readers.fields import (
     USUAL_TEXT_FIELDS,
     Records,
@@ -51,7 +51,11 @@ def record_pieces(records: Records, name: str, source: Source, findings: Finding
     if field is not None:
         findings.add_field(field)
 
-    reader = _RecordReader(name, source, field, findings)
+    has_own_prompt = False
+    if field == COMPLETION_FIELD and source.prompt is None:
+        has_own_prompt, records = detect_prompt(records, source)
+
+    reader = _RecordReader(name, source, field, has_own_prompt, findings)
     record = None
     for number, record in records:
         try:
@@ -77,7 +81,9 @@ def record_pieces(records: Records, name: str, source: Source, findings: Finding
 class _RecordReader:
     """Reads the records of one file."""
 
-    def __init__(self, name: str, source: Source, field: str | None, findings: Findings) -> None:
+    def __init__(
+        self, name: str, source: Source, field: str | None, has_own_prompt: bool, findings: Findings
+    ) -> None:
         self.name = name
         self.is_table = format_to_read(source, name) in ("parquet", "arrow")
         self.field = field
@@ -86,9 +92,7 @@ class _RecordReader:
         self.prompt = None if source.prompt is None else Template(source.prompt, findings)
         self.loss_on = source.loss_on
         self.answers_only = source.loss_on != "all"  # where a record has answers
-        # Whoever names the field of the completions, and asks for no answers, wants those texts alone.
-        takes_prompt = source.text_field is None or source.loss_on == "answers"
-        self.has_own_prompt = field == COMPLETION_FIELD and takes_prompt and self.prompt is None
+        self.has_own_prompt = has_own_prompt
         self.is_text_field = field is not None and normalized(field) in USUAL_TEXT_FIELDS
         self.is_plain = self.is_text_field and self.prompt is None and source.loss_on != "answers"
 
@@ -116,7 +120,7 @@ class _RecordReader:
                 "Save the ids as numbers, in JSON or Parquet, or name a text in --data.text_field"
             )
         field = self.field or ""
-        if self.has_own_prompt or not (self.is_text_field and isinstance(value, str)):
+        if not (self.is_text_field and isinstance(value, str)):
             refuse_bad_example(record, field)
             turns = turns_in(value)
             if turns is not None:
@@ -156,12 +160,7 @@ class _RecordReader:
         prompt_field = PROMPT_FIELD if self.prompt is None else self.prompt.only_field
         if prompt_field is not None and turns_in(look_up(record, prompt_field)):
             return self._chat([{"role": "assistant", "content": text}], fields, record, number)
-        if self.prompt is not None:
-            prompt = self.prompt.fill(record)
-        elif PROMPT_FIELD in record or self.loss_on == "answers":
-            prompt = self._own_prompt(record)
-        else:
-            return Piece(text, True, True)
+        prompt = self._own_prompt(record) if self.prompt is None else self.prompt.fill(record)
         whole = prompt + text
         if self.answers_only:
             prompted = Prompted([(len(prompt), len(whole))], is_by_setting=self.prompt is not None)
@@ -169,24 +168,16 @@ class _RecordReader:
         return Piece(whole, True, True)
 
     def _own_prompt(self, record: dict[str, Any]) -> str:
-        if PROMPT_FIELD not in record:
-            raise UserError(NO_ANSWERS)
         self.findings.add_prompt(PROMPT_FIELD)
-        prompt = record[PROMPT_FIELD]
+        prompt = require_field(record, PROMPT_FIELD)
         return prompt if isinstance(prompt, str) else as_text(prompt, f"the field {PROMPT_FIELD!r}")
 
     def _chat(self, turns: list[Any], fields: list[str], record: dict[str, Any], number: int) -> Piece:
         """`turns` come from these fields of the record."""
         prompt, prompt_fields = self._prompt_of_chat(turns, fields[0], record)
-        beside = dict(record)
-        for field in (*prompt_fields, *fields):
-            outer = field.rpartition(".")[0]
-            around = look_up(record, outer) if outer else None
-            if isinstance(around, dict):  # the tools may lie beside nested turns
-                beside |= around
-        read = {normalized(part) for field in (*prompt_fields, *fields) for part in field.split(".")}
-        beside = {name: value for name, value in beside.items() if normalized(name) not in read}
-        chat = read_chat(prompt, turns, beside, self.answers_only, self.is_table, self.location(number))
+        beside = _fields_beside(record, prompt_fields + fields)
+        location = self.location(number)
+        chat = read_chat(prompt, turns, fields[0], beside, self.answers_only, self.is_table, location)
         self.findings.add_chat(chat, [name for name in beside if name not in READ_FIELDS])
         if beside.get("system_prompt"):
             self.findings.features.add("system prompts")
@@ -223,3 +214,19 @@ class _RecordReader:
                     f"no record of {self.name} has the field {absent[0]!r}, and its {key!r} is not read. "
                     "Change --data.template or --data.prompt, which a mix allows for each source"
                 )
+
+
+def _fields_beside(record: dict[str, Any], read: list[str]) -> dict[str, Any]:
+    """The fields that are not on the paths in `read`, also those of a mapping that a path leads through."""
+    beside = dict(record)
+    for path in read:
+        if path in beside:
+            del beside[path]
+            continue
+        outer = path.rpartition(".")[0]
+        around = look_up(record, outer) if outer else None
+        if isinstance(around, dict):
+            beside |= around
+        on_path = {normalized(part) for part in path.split(".")}
+        beside = {name: value for name, value in beside.items() if normalized(name) not in on_path}
+    return beside

@@ -22,6 +22,10 @@ def table_records(file: IO[str], name: str, source: Source) -> Iterator[tuple[in
     top = _top_lines(lines)
     if all(is_blank(text) for text in top):
         return
+    if top[0].startswith("```"):
+        raise UserError(
+            f"{name} starts with Markdown's code fence. Remove that line, and the one that closes it"
+        )
     header = find_header(top, name, source)
     keys = _column_keys(header, name, source)
     width = len(keys)

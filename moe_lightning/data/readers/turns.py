@@ -95,6 +95,9 @@ def read_turn(turn: object, answers_only: bool, is_from_table: bool) -> tuple[Me
         raise UserError(
             f"there is {turn!r:.40}, which is no JSON object. Save the turns as JSON Lines or Parquet"
         )
+    is_plain = turn.keys() == PLAIN_KEYS and isinstance(turn["content"], str)
+    if is_plain and turn["role"] in ("user", "assistant", "system"):  # most turns need no change
+        return turn, turn["role"] == "assistant"
     if SPEECH_KEYS.isdisjoint(turn):
         keys = ", ".join(f"{key!r:.40}" for key in turn)
         raise UserError(f"it has neither role and content, nor from and value, but {keys}. Fix the record")
