@@ -73,9 +73,8 @@ SAVED_AS = {
     "tabs.tsv": table(delimiter="\t"),
     "header_case.csv": table(("ID", " TEXT ")),
     "spaced.csv": "id, text\n" + "".join(f"1, {quoted(text)}\n" for text in DOCUMENTS),
-    "spaced_unless_quoted.csv": table(("id", " text"))
-    .replace(",NA", ", NA")
-    .replace(", 钵\t🙂 ", '," 钵\t🙂 "'),
+    "spaced_unless_quoted.csv": "id, text\n"
+    + "".join(f"1, {text}\n" if text.isalnum() else f"1,{quoted(text)}\n" for text in DOCUMENTS),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "empty_rows.csv": "\n,\n" + table() + ",\n\n",
     "one_column.csv": table(["text"]),

@@ -60,9 +60,8 @@ def find_header(top: list[str], name: str, source: Source) -> Row:
         )
 
     if len(header.cells) > 1:
-        next_line = next((top[row.line - 1] for row in rows if row.line > header.line), "")
         is_header_spaced = header.cells[1].startswith(" ")
-        header.space_after_delimiter = is_header_spaced and _may_be_spaced(next_line, header.delimiter)
+        header.space_after_delimiter = is_header_spaced and _are_spaced(top[header.line :], header.delimiter)
     elif source.delimiter is None:
         header.delimiter = NO_DELIMITER
     return header
@@ -72,10 +71,16 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line.rstrip("\n")], delimiter=delimiter), [])
 
 
-def _may_be_spaced(line: str, delimiter: str) -> bool:
-    """A quoted cell does not tell, since a space before its quote is often left out."""
-    cells = _cells(line, delimiter)
-    return len(cells) < 2 or cells[1].startswith(" ") or f'{delimiter}"' in line
+def _are_spaced(lines: list[str], delimiter: str) -> bool:
+    """The first row decides whose second cell is not quoted, since a quote often has no space before it."""
+    quotes_above = 0
+    for line in lines:
+        cells = _cells(line, delimiter)
+        starts_row = quotes_above % 2 == 0
+        quotes_above += line.count('"')
+        if starts_row and not is_blank(line) and len(cells) > 1 and f'{delimiter}"' not in line:
+            return cells[1].startswith(" ")
+    return False
 
 
 def _filled_cells(cells: list[str]) -> list[str]:
