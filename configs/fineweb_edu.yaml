@@ -23,7 +23,7 @@ data:
   tokenizer: openai-community/gpt2
   stream: true
   num_workers: 1
-  val_tokens: 1048576
+  val_tokens: 200000  # a stream holds out a megabyte at most
   batch_size: 32
 trainer:
   max_steps: 10000

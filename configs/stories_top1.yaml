@@ -32,6 +32,7 @@ data:
   separator: '\n'
   val_fraction: 0.1
   batch_size: 64
+  holdout: tail
 trainer:
   max_steps: 3000
   val_check_interval: 100

@@ -18,6 +18,7 @@ model:
   optim: {lr: 0.002}
 data:
   batch_size: 16
+  holdout: tail
 trainer:
   max_steps: 1000
   gradient_clip_val: 1.0

@@ -17,5 +17,6 @@ data:
   source: tiny_top2.txt
   separator: ' '  # so no end-of-text token
   batch_size: 16
+  holdout: tail
 trainer:
   max_steps: 301

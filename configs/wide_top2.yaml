@@ -32,6 +32,7 @@ data:
   tokenizer: bpe
   bpe_vocab_size: 32000
   batch_size: 4
+  holdout: tail
 trainer:
   max_steps: 2000
   precision: bf16-mixed

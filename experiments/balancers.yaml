@@ -1,5 +1,6 @@
 title: Which balancer?
 base: quickstart
+data.holdout: tail
 model.arch: {d_model: 32, d_ff: 128}
 model.balancers: {}
 # Two micro-batches a step: with one, the global Switch loss would be the ordinary one.

@@ -2,6 +2,7 @@
 # and the same parameters cut into finer experts.
 title: How many experts, and how fine?
 base: quickstart
+data.holdout: tail
 model.arch: {d_model: 32, d_ff: 128}
 trainer.max_steps: 400
 monitor: {pictures: false, probe_tokens: 0}

@@ -4,7 +4,7 @@ base: stories_top1
 model:
   arch: {vocab_size: null, d_model: 48, n_layers: 2, n_heads: 2, context_length: 64, d_ff: 192}
   optim: {lr: 0.005}  # stories_top1's 0.0001 would learn next to nothing in so few steps
-data: {source: roneneldan/TinyStories, max_tokens: 8000000, batch_size: 32}
+data: {holdout: tail, source: roneneldan/TinyStories, max_tokens: 8000000, batch_size: 32}
 trainer: {max_steps: 500, val_check_interval: 0.25}
 monitor: {pictures: false, probe_tokens: 0}
 arms:

@@ -2,6 +2,7 @@
 # docs/results/forecasts.md has the command.
 title: Dense or MoE, on the clock
 base: quickstart
+data.holdout: tail
 arms:
   dense: {twin: active}
   2_of_32: {model.arch.moe.num_experts: 32}

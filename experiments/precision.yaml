@@ -1,5 +1,6 @@
 title: Does bf16-mixed end where float32 does?
 base: quickstart
+data.holdout: tail
 arms:
   float32: {trainer.precision: 32-true}
   mixed: {trainer.precision: bf16-mixed}

@@ -1,6 +1,7 @@
 # Are the quickstart's rates fair to the dense twin? Both try them, and the same others around them.
 title: The quickstart and its twin, tuned alike
 base: quickstart
+data.holdout: tail
 monitor: {pictures: false, probe_tokens: 0}
 arms:
   moe: {}

@@ -2,7 +2,7 @@
 title: Does learning the router pay?
 base: quickstart
 model.arch: {d_model: 16, d_ff: 64, n_heads: 1, context_length: 32}
-data: {tokenizer: bpe, bpe_vocab_size: 1024}
+data: {holdout: tail, tokenizer: bpe, bpe_vocab_size: 1024}
 trainer: {max_steps: 1000, val_check_interval: 0.5}
 monitor: {pictures: false, probe_tokens: 0, sample_tokens: 0}
 arms:

@@ -5,6 +5,7 @@ base: quickstart
 model.arch: {context_length: 64, init: normal}
 model.optim.lr: 0.06
 data:
+  holdout: tail
   source: roneneldan/TinyStories
   max_shards: 1
   max_tokens: 4000000

@@ -28,13 +28,14 @@ class Effect(Enum):
     """It applies to one command and says nothing about the run, so it is never compared."""
 
 
-def setting(default: T, effect: Effect, *, kept: bool = False) -> T:
+def setting(default: T, effect: Effect, *, kept: bool = False, is_path: bool = False) -> T:
     """A dataclass field with an effect of its own. Any other field has the effect of its section.
 
     A continued run takes a `kept` setting from its record, unless the user gives it. This is for a default
     that depends on the machine or has changed, so that the command that began a run still continues it.
+    One that `is_path` may name local files, and is followed when they move.
     """
-    return dataclasses.field(default=default, metadata={"effect": effect, "kept": kept})
+    return dataclasses.field(default=default, metadata={"effect": effect, "kept": kept, "is_path": is_path})
 
 
 def section(default: Callable[[], T], effect: Effect) -> T:
@@ -48,3 +49,7 @@ def effect_of(field: "dataclasses.Field[Any]", section: Effect) -> Effect:
 
 def is_kept(field: "dataclasses.Field[Any]") -> bool:
     return field.metadata.get("kept", False)
+
+
+def is_path(field: "dataclasses.Field[Any]") -> bool:
+    return field.metadata.get("is_path", False)

@@ -37,8 +37,7 @@ def effort_for(parameters: int) -> Effort:
 
 def choose_windows(data: CorpusDataModule, tokens: int | None = None) -> Windows:
     """All validation windows, or about `tokens` from all over them."""
-    document_end = data.text_tokenizer.eot_id if data.document_mask else None
-    return Windows.spread_over(data.validation_windows(), tokens, document_end)
+    return Windows.spread_over(data.validation_windows(), tokens, data.document_end)
 
 
 def _enough_for_each_source(data: CorpusDataModule, tokens: int) -> int:

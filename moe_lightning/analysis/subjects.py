@@ -132,7 +132,8 @@ class TransformersSubject:
         require("source" in flags, "a transformers model brings no text to measure on. Name some: --sources")
         require("tokenizer" not in flags, "--data.tokenizer is for fit. Here it is --tokenizer")
         require(not flags.get("document_mask"), "--data.document_mask works on runs only. Import the model")
-        data = CorpusDataModule(**SCORE_ALL_OF_IT | flags)
+        # Without a mask, packed records would see each other.
+        data = CorpusDataModule(**SCORE_ALL_OF_IT | {"loss_on": "all"} | flags | {"document_mask": False})
         data.bind(context_length=self.context_length, seed=0, tokenizer=self.tokenizer)
         data.setup("validate")
         return data

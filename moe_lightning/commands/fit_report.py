@@ -108,6 +108,8 @@ def _plan(attempt: Attempt) -> dict[str, str | None]:
         "data": printable(", ".join(getattr(data, "val_names", [type(data).__name__]))),
         "read as": "; ".join(each.read_as for each in previews) or None,
         "begins": ", ".join(repr(each.start) for each in previews) or None,
+        "records": _records(attempt.conditions, is_streamed=getattr(data, "stream", False)),
+        "validation": _validation(attempt.conditions.validated_on, attempt.conditions.val_left_out),
         "tokens": _length(attempt),
         "back end": _back_end(attempt.conditions),
         "precision": _why_this_precision(attempt),
@@ -117,6 +119,26 @@ def _plan(attempt: Attempt) -> dict[str, str | None]:
         "kept": f"what it had ended with, as {short(attempt.kept)}" if attempt.kept else None,
         "changed": "; ".join(map(str, attempt.changes)) or None,
     }
+
+
+def _records(conditions: Conditions, is_streamed: bool) -> str | None:
+    if not conditions.records:
+        return None
+    counted = f"{conditions.records:,} that were read ahead" if is_streamed else f"{conditions.records:,}"
+    if not conditions.records_cut and not conditions.records_left_out:
+        return f"packed whole; all {counted} fit into the context"
+    return (
+        f"packed whole; of {counted}, {conditions.records_cut:,} are cut at a turn and "
+        f"{conditions.records_left_out:,} left out, as too long for the context"
+    )
+
+
+def _validation(validated_on: str | None, left_out: float | None) -> str | None:
+    if validated_on is None:
+        return None
+    if not left_out:
+        return printable(validated_on)
+    return f"{printable(validated_on)}, less the {left_out:.1%} of it that is trained on too"
 
 
 def _own_classes(config: RunConfig) -> list[str]:
@@ -140,7 +162,8 @@ def _length(attempt: Attempt) -> str:
         passes = "streamed"
     budget = attempt.record.budget_seconds
     timed = f", timed to take {budget:,.0f} s" if budget and not attempt.first_step else ""
-    return f"{tokens:,} in {steps:,} steps{timed}; {passes}"
+    with_padding = " with padding" if attempt.conditions.records else ""
+    return f"{tokens:,}{with_padding} in {steps:,} steps{timed}; {passes}"
 
 
 def _back_end(conditions: Conditions) -> str:
@@ -182,6 +205,8 @@ def _print_losses(summary: dict[str, Any], folder: RunFolder | None) -> None:
     if summary["val_bits_per_byte"] is not None:
         line += f", {summary['val_bits_per_byte']:.4f} bits per byte"
     print(line)
+    if validation := _validation(summary["validated_on"], summary["val_left_out"]):
+        print(f"  on {validation}")
     for source, loss in summary.get("val_loss_by_source", {}).items():
         print(f"  {loss:.4f} on {printable(source)}")
     best = better_than_last(summary["history"])

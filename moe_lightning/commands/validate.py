@@ -30,6 +30,9 @@ def main(argv: list[str]) -> None:
 
 def print_figures(figures: dict[str, Any]) -> None:
     fields = {name: value for name, value in figures.items() if name not in NOT_A_LINE}
+    share = figures["share_trained_on"]
+    fields["share_trained_on"] = "not known" if share is None else f"{share:.1%} of the scored text"
+    fields["val_left_out"] = f"{figures['val_left_out']:.1%}" if figures["val_left_out"] else None
     if figures.get("causality_unchecked"):
         fields["warning"] = UNCHECKED
     for source, loss in figures.get("val_loss_by_source", {}).items():

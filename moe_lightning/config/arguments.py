@@ -9,7 +9,7 @@ from typing import Any
 
 from moe_lightning.config.files import parse_yaml, read_text
 from moe_lightning.config.layers import CLASS_SETTINGS, NESTED, Layer, expand, lookup, merged, nest
-from moe_lightning.data.sources.locations import locate
+from moe_lightning.data.locations import locate
 from moe_lightning.errors import UserError
 
 # These go with one source, and mean nothing to another that a flag or a later file puts in its place.

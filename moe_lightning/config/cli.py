@@ -19,7 +19,7 @@ from moe_lightning.config.parser import Parser, parameter_names
 from moe_lightning.config.run_config import SECTIONS, TOP_LEVEL_KEYS, RunConfig, without_defaults
 from moe_lightning.config.trainer import TrainerConfig
 from moe_lightning.data.datamodule import CorpusDataModule
-from moe_lightning.data.sources.locations import locate_data
+from moe_lightning.data.locations import locate_data
 from moe_lightning.errors import UserError, require
 from moe_lightning.model.architecture import Architecture
 

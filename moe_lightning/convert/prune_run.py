@@ -100,14 +100,15 @@ def prune_run(
     )
 
 
-def _first_windows(data: CorpusDataModule, count: int, progress: Progress) -> Iterator[Tensor]:
-    """Batches of token ids that hold the first `count` training windows."""
+def _first_windows(data: CorpusDataModule, count: int, progress: Progress) -> Iterator[dict[str, Tensor]]:
+    """Batches of ids and masks that hold the first `count` training windows."""
     starts = progress(range(0, count, data.batch_size), "scoring experts")
     for start, batch in zip(starts, data.train_dataloader(), strict=False):
-        yield batch["input_ids"][: count - start]
+        names = batch.keys() & {"input_ids", "document_ids", "stats_mask"}
+        yield {name: batch[name][: count - start] for name in names}
 
 
-def _choose_experts(model: CausalLM, batches: Iterator[Tensor], settings: PruneSettings) -> Tensor:
+def _choose_experts(model: CausalLM, batches: Iterator[dict[str, Tensor]], settings: PruneSettings) -> Tensor:
     """[layers, keep]: the experts that stay."""
     assert model.arch.moe is not None
     scores = score_experts(model, batches, settings.seed)

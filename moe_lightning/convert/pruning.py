@@ -1,7 +1,7 @@
 """Keeps the best experts of each layer, as judged on some text."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Literal
@@ -51,8 +51,10 @@ def pruned_architecture(arch: Architecture, keep: int) -> Architecture:
 
 
 @torch.no_grad()
-def score_experts(model: CausalLM, batches: Iterable[Tensor], seed: int = 0) -> dict[Score, Tensor]:
-    """Each score as [layers, experts], on these batches of token ids. Higher is better.
+def score_experts(
+    model: CausalLM, batches: Iterable[Mapping[str, Tensor]], seed: int = 0
+) -> dict[Score, Tensor]:
+    """Each score as [layers, experts], on batches of `input_ids` and their masks. Higher is better.
 
     `weighted_norm` sums, over an expert's tokens, its weight times the norm of its output. `reap` is the
     mean of that (Lasby et al. 2025), and `tokens` their number.
@@ -71,7 +73,8 @@ def score_experts(model: CausalLM, batches: Iterable[Tensor], seed: int = 0) -> 
         _, routing = output
         networks = layer.experts.weights()
         for expert in range(num_experts):
-            rows, slots = torch.where((routing.experts == expert) & (routing.weights != 0))
+            is_used = (routing.weights != 0) & routing.mask[:, None]
+            rows, slots = torch.where((routing.experts == expert) & is_used)
             norms = feed_forward(x[rows], networks.expert(expert)).norm(dim=-1)
             weighted[index, expert] += float((routing.weights[rows, slots].abs() * norms).sum())
             tokens[index, expert] += len(rows)
@@ -79,8 +82,8 @@ def score_experts(model: CausalLM, batches: Iterable[Tensor], seed: int = 0) -> 
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(observe))
-        for ids in batches:
-            model(ids.to(device), logits=False)
+        for batch in batches:
+            model(**{name: value.to(device) for name, value in batch.items()}, logits=False)
     random = torch.rand(tokens.shape, generator=torch.Generator().manual_seed(seed))
     return {
         "weighted_norm": weighted,

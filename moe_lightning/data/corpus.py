@@ -1,16 +1,24 @@
 """The interface of a corpus. `store` tokenises it once into the cache, and `stream` while training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from moe_lightning.data.previews import Preview
+from moe_lightning.data.held_out.excerpts import TrainedText, ValidationText, share_trained_on
+from moe_lightning.data.packing import Documents, RecordCounts, Rows, check_records
+from moe_lightning.data.previews import Preview, show_tokens
+from moe_lightning.data.settings import DataSettings
+from moe_lightning.data.sources.mix import Listings, WeightedSource
+from moe_lightning.data.tokenize.marks import Tokens, ids_of
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
-from moe_lightning.data.windows import Tokens, ValidationWindows
-from moe_lightning.errors import UserError
+from moe_lightning.data.windows import ValidationWindows
+from moe_lightning.errors import UserError, warn
+
+MAX_OVERLAP = 0.01
+TOKENS_SEARCHED_AT_ONCE = 1 << 20
 
 Cursor = TypeVar("Cursor")
 Gather = Callable[[Any], list[Any]]  # takes this process's value, and returns those of all processes
@@ -27,7 +35,8 @@ class Layout:
     world_size: int
     num_workers: int
     shuffle_buffer: int | None
-    document_end: int | None  # the end-of-text id, if batches have `document_ids`
+    document_end: int | None  # if batches have `document_ids`, the id that ends a document
+    is_padded: bool  # whether any source is packed into rows
 
     @property
     def loaders_per_process(self) -> int:
@@ -39,6 +48,30 @@ class Layout:
         return range(first, first + self.batch_size)
 
 
+@dataclass(frozen=True)
+class Validation:
+    """What a source is validated on. The shares are of the bytes that would be scored."""
+
+    name: str
+    tokens: Tokens
+    documents: Documents | None  # if they are packed into rows
+    left_out: float = 0.0  # is trained on, and therefore not scored
+    overlap: float = 0.0  # is trained on, and scored all the same
+
+
+def describe_validation(entry: WeightedSource, settings: DataSettings) -> str:
+    if settings.is_sampled(entry) or entry.source.sample is not None:
+        return f"a sample of {entry.name}"
+    validation = entry.validation
+    if validation is not None and validation.split is not None:
+        return f"the {validation.split} part of {validation.name}"
+    if validation is not None:
+        return validation.name
+    if settings.val_fraction == 1:
+        return f"the {entry.source.split} part of {entry.name}" if entry.source.split else entry.name
+    return f"the {'start' if settings.stream else 'end'} of {entry.name}"
+
+
 class CorpusSource(Protocol):
     @property
     def name(self) -> str: ...
@@ -47,7 +80,11 @@ class CorpusSource(Protocol):
     def share(self) -> float: ...
 
     @property
-    def validation(self) -> Tokens: ...
+    def is_packed(self) -> bool:
+        """Whether its training documents go whole into rows."""
+
+    @property
+    def validation(self) -> Validation: ...
 
 
 class Corpus(ABC, Generic[Cursor]):
@@ -56,29 +93,141 @@ class Corpus(ABC, Generic[Cursor]):
     Neither a corpus nor a cursor ever changes, so both can be sent to a loader's workers.
     """
 
-    tokenizer: Tokenizer
     sources: Sequence[CorpusSource]
-    previews: list[Preview]  # of each source
-    leak: str | None  # how validation text gets into training, if it does
     data_sha256: str | None = None  # these two are known only if the whole text has been read
     train_tokens: int | None = None
 
-    def validation_windows(self, context_length: int, limit: int | None) -> ValidationWindows:
-        tokens = [source.validation for source in self.sources]
-        shares = [source.share for source in self.sources]
-        return ValidationWindows(tokens, shares, context_length, limit)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        sources: Sequence[CorpusSource],
+        previews: list[Preview],
+        listings: Listings,
+    ) -> None:
+        self.listings = listings
+        self.tokenizer = tokenizer
+        self.sources = sources
+        self.previews = [self._with_tokens(number, preview) for number, preview in enumerate(previews)]
+        self._training_rows: dict[int, list[Rows | None]] = {}  # by the context's length
+        self._validation_rows: dict[int, list[Rows | None]] = {}
+        if self.leak is not None:
+            warn(f"{self.leak}, so the validation loss rewards memorising. Set data.holdout to sample")
 
-    def check_validation(self, context_length: int, limit: int | None) -> None:
+    def _with_tokens(self, source: int, preview: Preview) -> Preview:
+        """A template, or labels, may make something else of a record than its text shows."""
+        if not self.sources[source].is_packed:
+            return preview
+        return replace(preview, start=show_tokens(self._first_piece(source), self.tokenizer))
+
+    @property
+    def validated_on(self) -> str:
+        return ", ".join(source.validation.name for source in self.sources)
+
+    @property
+    def val_left_out(self) -> float:
+        return sum(source.share * source.validation.left_out for source in self.sources)
+
+    @property
+    def val_overlap(self) -> float:
+        return sum(source.share * source.validation.overlap for source in self.sources)
+
+    @property
+    def leak(self) -> str | None:
+        """How much trained text is scored, if that matters. It cannot be with `holdout: sample`."""
+        if self.val_overlap <= MAX_OVERLAP:
+            return None
+        return f"{self.val_overlap:.1%} of the validation text is also trained on"
+
+    @property
+    def is_packed(self) -> bool:
+        return any(source.is_packed or source.validation.documents is not None for source in self.sources)
+
+    def share_trained_on(self, run: "Corpus[Any]") -> float | None:
+        """How much of this validation text is in the training text of another corpus, if that can be told."""
+        trained = run.trained_text()
+        if trained is None:
+            return None
+        shares = [
+            share_trained_on(self.held_out_text(number), trained) for number in range(len(self.sources))
+        ]
+        return sum(source.share * share for source, share in zip(self.sources, shares, strict=True))
+
+    def training_rows(self, context_length: int) -> list[Rows | None]:
+        """Those of each source that is packed."""
+        if context_length not in self._training_rows:
+            numbers = range(len(self.sources))
+            self._training_rows[context_length] = [
+                self._pack_training(each, context_length) for each in numbers
+            ]
+        return self._training_rows[context_length]
+
+    def validation_rows(self, context_length: int) -> list[Rows | None]:
+        if context_length not in self._validation_rows:
+            self._validation_rows[context_length] = [
+                None if each.documents is None else Rows(each.tokens, each.documents, context_length)
+                for each in (source.validation for source in self.sources)
+            ]
+        return self._validation_rows[context_length]
+
+    def check_records(self, context_length: int) -> RecordCounts:
+        """Counts the records that are too long, and refuses a source of which most are."""
+        counts = RecordCounts()
+        both_sides = zip(
+            self.training_rows(context_length), self.validation_rows(context_length), strict=True
+        )
+        for source, sides in zip(self.sources, both_sides, strict=True):
+            counts += check_records(source.name, [rows for rows in sides if rows is not None])
+        return counts
+
+    def validation_windows(self, context_length: int, limit: int | None) -> ValidationWindows:
         """Refuses a source that has nothing to score."""
+        self.check_records(context_length)
         for source in self.sources:
-            if len(source.validation) < 2:
-                raise UserError(f"{source.name} has fewer than 2 tokens to validate on. Use more text")
-        unscored = self.validation_windows(context_length, limit).source_without_targets()
+            if len(source.validation.tokens) < 2:
+                raise _nothing_to_score(source.validation)
+        pairs = zip(self.sources, self.validation_rows(context_length), strict=True)
+        tokens = [source.validation.tokens if rows is None else rows for source, rows in pairs]
+        windows = ValidationWindows(tokens, [source.share for source in self.sources], context_length, limit)
+        unscored = windows.source_without_targets()
         if unscored is not None:
             raise UserError(
                 f"the validation windows of {self.sources[unscored].name} hold no answer to score. "
                 "Raise data.val_tokens or data.val_fraction, or set data.loss_on to all"
             )
+        return windows
+
+    def check_document_ends(self, eot_id: int) -> None:
+        """A file of ready tokens may end its documents with another token than the tokenizer does."""
+        for number, (source, preview) in enumerate(zip(self.sources, self.previews, strict=True)):
+            if "tokens" not in preview.formats:
+                continue
+            tokens = self._first_tokens(number)
+            starts = range(0, len(tokens), TOKENS_SEARCHED_AT_ONCE)
+            if not any(eot_id in ids_of(tokens[start : start + TOKENS_SEARCHED_AT_ONCE]) for start in starts):
+                raise UserError(
+                    f"data.document_mask ends a document at {self.tokenizer.decode([eot_id])}, the "
+                    f"tokenizer's end-of-text token, and {source.name} never holds its id, {eot_id}. "
+                    "Name the tokenizer that wrote the file, or set data.document_mask to null"
+                )
+
+    @abstractmethod
+    def trained_text(self) -> Sequence[TrainedText] | None:
+        """That of each source, if it can be known."""
+
+    @abstractmethod
+    def held_out_text(self, source: int) -> Iterable[ValidationText]:
+        """A source's validation text, or a part from all over it."""
+
+    @abstractmethod
+    def _first_piece(self, source: int) -> np.ndarray:
+        """The tokens of a source's first document, or of its start."""
+
+    @abstractmethod
+    def _first_tokens(self, source: int) -> Tokens:
+        """A source's tokens from its start, whichever side they are on: all of them, or a good many."""
+
+    @abstractmethod
+    def _pack_training(self, source: int, context_length: int) -> Rows | None: ...
 
     @abstractmethod
     def check_length(self, context_length: int) -> None:
@@ -114,3 +263,15 @@ class Corpus(ABC, Generic[Cursor]):
     @abstractmethod
     def load_cursor(self, saved: dict[str, Any], layout: Layout) -> Cursor:
         """This process's cursor. It is asked for only once the number of processes is known."""
+
+
+def _nothing_to_score(validation: Validation) -> UserError:
+    if validation.left_out:
+        return UserError(
+            f"all of {validation.name} is trained on too, so no loss on it would be honest. "
+            "Use text that does not repeat itself, or set data.holdout to tail to score it all the same"
+        )
+    return UserError(
+        f"{validation.name} has fewer than 2 tokens to validate on: the text is too short, or only repeats "
+        "itself. Use more text, or set data.holdout to tail to score its end all the same"
+    )

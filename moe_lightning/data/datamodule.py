@@ -1,5 +1,7 @@
 """The LightningDataModule: a corpus as training and validation loaders, and the cursor of training."""
 
+import warnings
+from copy import deepcopy
 from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any, NamedTuple
 
@@ -8,15 +10,17 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from moe_lightning.data.corpus import Corpus, Layout
 from moe_lightning.data.loaders import TrainingBatches, TrainingLoader, ValidationBatches
+from moe_lightning.data.locations import locate_data
+from moe_lightning.data.packing import RecordCounts
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.sources.locations import locate_data
-from moe_lightning.data.sources.mix import WeightedSource
+from moe_lightning.data.sources.mix import WeightedSource, list_sources
 from moe_lightning.data.store.corpus import open_corpus
 from moe_lightning.data.stream.corpus import is_stream_cursor, open_stream
+from moe_lightning.data.tokenize.marks import NO_TOKEN
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.data.vocabulary import names_tokenizer
 from moe_lightning.data.windows import ValidationWindows
-from moe_lightning.errors import UserError
+from moe_lightning.errors import SetupWarning, UserError
 
 # The fields of DataSettings, but not frozen: Lightning's Tuner, for one, assigns to `batch_size`.
 _MutableSettings: Any = make_dataclass(
@@ -50,7 +54,9 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
         _ = self.data_settings  # making them checks them
         self._binding: Binding | None = None
         self._corpus: Corpus[Any] | None = None
+        self.padding: int | None = None  # the tokens that only fill the latest batch, if records are packed
         self._tokenizer_was_given = False
+        self._opened_with: dict[str, Any] = {}  # the settings that the corpus was opened with
         self._cursor: Any = None  # None until training has moved it
         self._saved_cursors: dict[str, Any] | None = None  # kept until this process's rank is known
         self._step_start: StepStart | None = None
@@ -96,7 +102,8 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
     def prepare_data(self) -> None:
         """Builds the stores, or opens the streams. Every process may call it: one builds, the others wait."""
         tokenizer = self._bound.tokenizer
-        if self._is_open_with(tokenizer):
+        is_other_text = self._corpus is not None and (self._has_other_settings() or self._has_other_files())
+        if self._is_open_with(tokenizer) and not is_other_text:
             return
         settings = self.data_settings
         is_bound_by_hand = self._binding is not None and self._binding.tokenizer is not None
@@ -106,7 +113,12 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
                 f"data.tokenizer={self.tokenizer} is not what the module was trained with. Leave it out"
             )
         corpus = open_stream(settings, tokenizer) if settings.stream else open_corpus(settings, tokenizer)
+        earlier_hash = self._corpus and self._corpus.data_sha256
+        if is_other_text and (corpus.data_sha256 is None or corpus.data_sha256 != earlier_hash):
+            self._cursor = None
+            self._step_start = None
         self._corpus = corpus
+        self._opened_with = deepcopy(self._deciding_settings())
         self._tokenizer_was_given = tokenizer is not None
         self.text_tokenizer: Tokenizer = corpus.tokenizer
         self.data_sha256 = corpus.data_sha256
@@ -114,6 +126,26 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
         self.val_names = [source.name for source in corpus.sources]
         self.previews = corpus.previews
         self.leak = corpus.leak
+        self.validated_on = corpus.validated_on
+        self.val_left_out = corpus.val_left_out
+        self.val_overlap = corpus.val_overlap
+
+    def _deciding_settings(self) -> dict[str, Any]:
+        """All but those that only say how windows get into batches."""
+        names = {each.name for each in fields(DataSettings)} - {"batch_size", "num_workers"}
+        return {name: getattr(self, name) for name in names}
+
+    def _has_other_settings(self) -> bool:
+        return self._deciding_settings() != self._opened_with
+
+    def _has_other_files(self) -> bool:
+        """The Hub is not asked again."""
+        assert self._corpus is not None
+        listings = self._corpus.listings
+        if any(file.is_remote for files in listings.values() for file in files):
+            return False
+        with warnings.catch_warnings(action="ignore", category=SetupWarning):
+            return list_sources(self.weighted_sources()) != listings
 
     def _is_open_with(self, tokenizer: Tokenizer | None) -> bool:
         if self._corpus is None:
@@ -131,21 +163,50 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         self.prepare_data()
         corpus = self._open_corpus()
-        context_length = self._bound.context_length
-        if self.document_mask and (self.separator is not None or self.text_tokenizer.eot_id is None):
-            raise UserError(
-                "data.document_mask finds a document's end by the end-of-text token, and there is none. "
-                "Set data.separator to null, and use a tokenizer that has one"
-            )
+        if self.document_mask and not all(source.is_packed for source in corpus.sources):
+            eot_id = self.text_tokenizer.eot_id
+            if self.separator is not None or eot_id is None:
+                raise UserError(
+                    "data.document_mask finds a document's end by the end-of-text token, and there is none. "
+                    "Set data.separator to null, and use a tokenizer that has one"
+                )
+            corpus.check_document_ends(eot_id)
         if stage in (None, "fit"):
-            is_new_run = self.trainer is not None and self.trainer.global_step == 0
-            if is_new_run and self._step_start is not None:  # another Trainer has used this DataModule
-                self._cursor = None
-                self._step_start = None
+            self._begin_fit()
             if self.val_fraction == 1 and any(each.validation is None for each in self.weighted_sources()):
                 raise UserError("data.val_fraction is 1, which leaves nothing to train on. Lower it")
-            corpus.check_length(context_length)
-        corpus.check_validation(context_length, self.val_tokens)
+            corpus.check_length(self._bound.context_length)
+
+    def _begin_fit(self) -> None:
+        """Under a new Trainer, a module that has been trained gets new batches, and a new one the first."""
+        if self.trainer is None or self.trainer.global_step > 0 or self._step_start is None:
+            return
+        self._step_start = None
+        run_state = getattr(self.trainer.lightning_module, "run_state", None)
+        if run_state is None or not run_state.clock.tokens:
+            self._cursor = None
+
+    def _current_corpus(self) -> Corpus[Any]:
+        """The corpus of the settings as they are now. They may have been assigned since `setup`."""
+        if self._has_other_settings():
+            self.prepare_data()
+        return self._open_corpus()
+
+    @property
+    def document_end(self) -> int | None:
+        """What `inputs_and_targets` needs to number a window's documents, or None if there is no mask."""
+        eot_id = self.text_tokenizer.eot_id
+        if self.document_mask:
+            return NO_TOKEN if eot_id is None else eot_id
+        return NO_TOKEN if self.document_mask is None and self._open_corpus().is_packed else None
+
+    def record_counts(self) -> RecordCounts:
+        """How many chats or prompted records there are, and how many are too long for the context."""
+        return self._current_corpus().check_records(self._bound.context_length)
+
+    def share_trained_on(self, trained: "CorpusDataModule") -> float | None:
+        """The share of this validation text that is in the other's training text, if that can be told."""
+        return self._current_corpus().share_trained_on(trained._current_corpus())
 
     def _layout(self) -> Layout:
         binding = self._bound
@@ -157,11 +218,13 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
             world_size=self.trainer.world_size if self.trainer else 1,
             num_workers=self.num_workers,
             shuffle_buffer=self.shuffle_buffer,
-            document_end=self.text_tokenizer.eot_id if self.document_mask else None,
+            document_end=self.document_end,
+            is_padded=self._open_corpus().is_packed,
         )
 
     def train_dataloader(self) -> TrainingLoader:
         """Endless batches of `input_ids` and `targets`, from the first that has not been trained on."""
+        self.record_counts()  # this refuses records of which most are too long
         self._open_corpus().check_loaders(self._layout())
         self._current_cursor()  # a saved cursor that does not fit is refused here, before any worker starts
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
@@ -171,7 +234,7 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
         return TrainingBatches(self._open_corpus(), self._current_cursor(), self._layout())
 
     def validation_windows(self) -> ValidationWindows:
-        return self._open_corpus().validation_windows(self._bound.context_length, self.val_tokens)
+        return self._current_corpus().validation_windows(self._bound.context_length, self.val_tokens)
 
     def val_dataloader(self) -> ValidationBatches:
         """Batches of `input_ids`, `targets` (-100 where padded), and each row's `bytes` and `source`."""
@@ -182,6 +245,9 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
         update = batch.pop("cursor", None)
         if self._corpus is None:  # a subclass has brought its own data
             return batch
+        self.padding = None
+        if self._corpus.is_packed and "stats_mask" in batch:
+            self._note_padding(batch)
         trainer = self.trainer
         if isinstance(trainer, Trainer):
             # overfit_batches wants the same batches in every epoch.
@@ -191,6 +257,13 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
                 self._step_start = StepStart(trainer.global_step, self._current_cursor())
         self._cursor = self._corpus.advance(self._current_cursor(), self._layout(), update)
         return batch
+
+    def _note_padding(self, batch: dict[str, torch.Tensor]) -> None:
+        self.padding = int((~batch["stats_mask"]).sum())
+        arch = getattr(getattr(self.trainer, "lightning_module", None), "arch", None)
+        if arch is not None and arch.moe is not None and arch.moe.capacity_factor is not None:
+            # Attention is slower with it, but only then does padding take none of an expert's capacity.
+            batch["attention_mask"] = batch["stats_mask"]
 
     def _current_cursor(self) -> Any:
         corpus = self._open_corpus()

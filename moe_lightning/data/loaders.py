@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from moe_lightning.data.corpus import Corpus, Layout
-from moe_lightning.data.tokenize.marks import IGNORED_TARGET, inputs_and_targets
+from moe_lightning.data.tokenize.marks import IGNORED_TARGET, PADDING, inputs_and_targets
 from moe_lightning.data.windows import ValidationWindows
 from moe_lightning.errors import UserError
 from moe_lightning.signals import STOP_SIGNALS, exit_with_parent
@@ -43,7 +43,10 @@ class TrainingBatches(IterableDataset):
         worker_id = 0 if worker is None else worker.id
         try:
             for windows, update in self.corpus.batches(self.cursor, self.layout, worker_id):
-                batch: dict[str, Any] = _tensors(inputs_and_targets(windows, self.layout.document_end))
+                arrays = inputs_and_targets(windows, self.layout.document_end)
+                if self.layout.is_padded:
+                    arrays["stats_mask"] = windows[:, :-1] & PADDING == 0
+                batch: dict[str, Any] = _tensors(arrays)
                 if update is not None:
                     batch["cursor"] = update
                 yield batch

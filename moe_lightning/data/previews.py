@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, fields
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
+
+import numpy as np
 
 from moe_lightning.data.cache import cached_with_warnings, entry_folder
 from moe_lightning.data.readers.documents import read_file, require_split_on
@@ -13,6 +16,8 @@ from moe_lightning.data.sources.formats import format_by_suffix
 from moe_lightning.data.sources.mix import Listings
 from moe_lightning.data.sources.remote import Unreachable
 from moe_lightning.data.sources.source import Source, SourceFile, reading_key
+from moe_lightning.data.tokenize.marks import ids_of, is_scored
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import UserError, warn
 
 SHOWN_CHARACTERS = 80
@@ -37,6 +42,19 @@ class Preview:
         if self.unread_fields:
             description += "; not read: " + describe_fields(list(self.unread_fields))
         return description
+
+
+def show_tokens(tokens: np.ndarray, tokenizer: Tokenizer) -> str:
+    """A record up to the end of its first answer. What is scored stands in ⟦brackets⟧."""
+    shown = ""
+    for scored, run in groupby(zip(is_scored(tokens), ids_of(tokens), strict=True), key=itemgetter(0)):
+        text = tokenizer.decode([token for _, token in run])
+        if len(text) > 2 * SHOWN_CHARACTERS:
+            text = f"{text[:SHOWN_CHARACTERS]} … {text[-SHOWN_CHARACTERS:]}"
+        if scored:
+            return f"{shown}⟦{text}⟧"
+        shown += text
+    return shown
 
 
 def preview_sources(listings: Listings, use_cache: bool) -> dict[Source, Preview]:

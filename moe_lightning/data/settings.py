@@ -1,13 +1,15 @@
 """The `data.*` settings, which `fit` and `prepare` share."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 from moe_lightning.data.sources.listing import validation_split
 from moe_lightning.data.sources.mix import WeightedSource, parse_mix
 from moe_lightning.data.sources.source import BUILT_IN, Format, LossOn, Sample, Source, TokenType, unescape
 from moe_lightning.errors import UserError, warn
 from moe_lightning.setting import Effect, setting
+
+Holdout = Literal["sample", "tail", "legacy"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class DataSettings:
         split: The split of a Hub data set or a folder to train on. Null means train.
         revision: The branch, tag or commit of a Hub data set.
         max_shards: Read only this many files, and this many members of an archive: the first by name.
-        val_source: A source that is used only for validation. If null, a part of the source is held out.
+        val_source: A source that is used only for validation. If null, the source's own validation part is
+            used, or else a part of it is held out.
         val_split: The split of a Hub data set or a folder to validate on.
         val_fraction: The share of the text that is held out for validation. With 1, `validate` scores it all.
         val_tokens: The most tokens to validate on, spread over the held-out text. Null means all of them.
@@ -42,14 +45,19 @@ class DataSettings:
             <|endoftext|> ends a line, and '' never cuts it.
         shuffle_buffer: How many tokens each loader of a stream shuffles at a time. 0 keeps the files' order.
             Null means 4,194,304 for a new run, and for a continued run the value that it began with.
-        document_mask: Whether attention stops at the end of a document. It slows training.
-        val_seed: Hold out a sample of the documents, drawn with this seed. If null, the text's end is used.
+        document_mask: Whether attention stops at the end of a document. If null, it does in chats and in
+            records with a prompt or labels, and not in plain text.
+        val_seed: The seed of the sample that is held out. Null means 0.
         prompt: A template for text that goes before each record's own, such as '{question}\n'.
         loss_on: Which tokens are scored: all, or answers (the assistant's turns, or what follows the prompt).
+            If null, the answers wherever a record has any, and all of a plain text.
         token_dtype: The type of the ids in a .bin file of tokens.
+        holdout: What is validated on. With sample it is text from all over the source, and nothing that is
+            trained on is scored. With tail it is the end of the text, as it is. Some runs of release 0.2 and
+            earlier have legacy, which keeps their split and their windows.
     """
 
-    source: str | list[str] | dict[str, Any] = setting(BUILT_IN, Effect.READING)
+    source: str | list[str] | dict[str, Any] = setting(BUILT_IN, Effect.READING, is_path=True)
     text_field: str | None = setting(None, Effect.READING)
     template: str | None = setting(None, Effect.READING)
     encoding: str | None = setting(None, Effect.READING)
@@ -60,11 +68,11 @@ class DataSettings:
     split: str | None = setting(None, Effect.READING)
     revision: str | None = setting(None, Effect.READING)
     max_shards: int | None = None
-    val_source: str | list[str] | None = setting(None, Effect.READING)
+    val_source: str | list[str] | None = setting(None, Effect.READING, is_path=True)
     val_split: str | None = None
     val_fraction: float = 0.1
     val_tokens: int | None = 65536
-    tokenizer: str = "char"
+    tokenizer: str = setting("char", Effect.FIXED, is_path=True)
     bpe_vocab_size: int = 4096
     separator: str | None = None
     max_tokens: int | None = None
@@ -73,11 +81,12 @@ class DataSettings:
     num_workers: int = setting(0, Effect.NONE)
     split_on: str | None = setting(None, Effect.READING)
     shuffle_buffer: int | None = setting(None, Effect.ADJUSTABLE)
-    document_mask: bool = False
+    document_mask: bool | None = setting(None, Effect.FIXED, kept=True)
     val_seed: int | None = None
     prompt: str | None = None
-    loss_on: LossOn = "all"
+    loss_on: LossOn | None = setting(None, Effect.FIXED, kept=True)
     token_dtype: TokenType = "uint16"
+    holdout: Holdout = setting("sample", Effect.FIXED, kept=True)
 
     def __post_init__(self) -> None:
         self._require_at_least("val_tokens", 1)
@@ -90,9 +99,13 @@ class DataSettings:
             raise UserError(f"data.val_fraction is {self.val_fraction}, but must be above 0 and at most 1")
         if self.stream and self.max_tokens is not None:
             raise UserError("data.max_tokens limits a store, and data.stream has none. Use trainer.max_steps")
-        if self.stream and self.val_seed is not None:
+        if self.holdout not in get_args(Holdout):
+            raise UserError(f"data.holdout is {self.holdout!r}, but must be sample or tail")
+        if self.val_seed is not None and self.holdout == "tail":
+            raise UserError("data.val_seed draws a sample, and data.holdout is tail. Set that to sample")
+        if self.val_seed is not None and self.holdout == "legacy" and self.stream:
             raise UserError(
-                "data.val_seed samples the whole text, and a stream is not read ahead. Use data.val_source"
+                "data.val_seed cannot sample a stream with data.holdout=legacy. Set that to sample"
             )
         if not self.stream and self.shuffle_buffer is not None:
             raise UserError(
@@ -113,24 +126,40 @@ class DataSettings:
         """`separator` with its escapes resolved."""
         return None if self.separator is None else unescape(self.separator)
 
+    @property
+    def sample_seed(self) -> int:
+        return self.val_seed or 0
+
+    def is_sampled(self, entry: WeightedSource) -> bool:
+        return self.holdout == "sample" and entry.validation is None and self.val_fraction < 1
+
+    def packs(self, source: Source, has_records: bool) -> bool:
+        """Whether a source's documents are packed whole into rows. Otherwise windows are cut from them."""
+        is_read_as_plain_text = source.loss_on == "all" and self.document_mask is False
+        if self.holdout == "legacy" or is_read_as_plain_text:
+            return False
+        return has_records or source.prompt is not None
+
     def weighted_sources(self) -> list[WeightedSource]:
-        """The sources to train on, with shares that add up to 1. This looks into folders for their splits."""
+        """The sources to train on, with shares that add up to 1. This looks into them for their splits."""
         mix = [self._with_validation(entry) for entry in self._parse_mix()]
-        if self.val_seed is not None and not any(entry.source.sample for entry in mix):
+        if self.val_seed is not None and not any(each.source.sample or self.is_sampled(each) for each in mix):
             warn("data.val_seed does nothing here, since no part of a training source is held out")
         return mix
 
     def _parse_mix(self) -> list[WeightedSource]:
         source_fields = {each.name for each in fields(Source)}
         reading = {name: value for name, value in self.as_dict().items() if name in source_fields}
-        return parse_mix(self.source, self.val_source, {"val_split": self.val_split, **reading})
+        defaults = {"val_split": self.val_split, **reading}
+        return parse_mix(self.source, self.val_source, defaults, by_parts=self.holdout != "legacy")
 
     def _with_validation(self, entry: WeightedSource) -> WeightedSource:
-        """Gives a source its folder's validation split, or else a seeded sample, where either applies."""
-        validation = validation_split(entry.validation or entry.source) or entry.validation
+        """Gives a source its own validation split, or else the legacy sample, where either applies."""
+        asks_hub = self.holdout == "sample"
+        validation = validation_split(entry.validation or entry.source, asks_hub) or entry.validation
         if validation is not None:
             return replace(entry, source=replace(entry.source, without=validation), validation=validation)
-        if self.val_seed is None or self.val_fraction == 1:
+        if self.holdout != "legacy" or self.val_seed is None or self.val_fraction == 1:
             return entry
         train = replace(entry.source, sample=Sample(self.val_seed, self.val_fraction, held_out=False))
         validation = replace(entry.source, sample=Sample(self.val_seed, self.val_fraction, held_out=True))

@@ -1,23 +1,16 @@
 """Which tokens make up the n-th training window, and which make up the validation set."""
 
+import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Any, Protocol
 
 import numpy as np
 
-from moe_lightning.data.tokenize.marks import ids_of, is_scored
+from moe_lightning.data.packing import Rows, padded
+from moe_lightning.data.tokenize.marks import Tokens, ids_of, is_scored
 from moe_lightning.errors import UserError
 
 FEISTEL_ROUNDS = 4
-
-
-class Tokens(Protocol):
-    """An array of tokens, or a part of a store."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, part: Any, /) -> np.ndarray: ...
 
 
 def too_short(name: str, context_length: int) -> UserError:
@@ -82,11 +75,12 @@ class TrainingWindows:
     """An endless sequence of windows of `context_length + 1` tokens, a pure function of the seed.
 
     Each pass tiles a source from a new offset, and visits the tiles in a new order. With one offset for all
-    passes, a periodic text would be seen at only some of its phases.
+    passes, a periodic text would be seen at only some of its phases. Of packed records, each pass visits the
+    rows in a new order.
     """
 
     def __init__(
-        self, sources: Sequence[Tokens], shares: Sequence[float], context_length: int, seed: int
+        self, sources: Sequence[Tokens | Rows], shares: Sequence[float], context_length: int, seed: int
     ) -> None:
         self.sources = sources
         self.mixer = Mixer(shares)
@@ -99,42 +93,51 @@ class TrainingWindows:
         windows = np.empty((len(sources), self.context_length + 1), np.int64)
         for source in np.unique(sources).tolist():
             rows = sources == source
-            starts = self._starts(source, numbers_in_source[rows])
-            windows[rows] = self.sources[source][starts[:, None] + np.arange(self.context_length + 1)]
+            windows[rows] = self._windows_of(source, numbers_in_source[rows])
         return windows
 
-    def _starts(self, source: int, numbers: np.ndarray) -> np.ndarray:
+    def _windows_of(self, source: int, numbers: np.ndarray) -> np.ndarray:
+        tokens = self.sources[source]
         length = self.context_length
-        last_start = len(self.sources[source]) - 1 - length
+        if isinstance(tokens, Rows):
+            rows, _ = self._shuffled(source, numbers, len(tokens))
+            return np.stack([padded(tokens[row], length + 1) for row in rows.tolist()])
+        last_start = len(tokens) - 1 - length
         tiles_per_pass = (last_start + length - 1) // length + 2  # enough to reach both ends from any offset
-        passes, indices = np.divmod(numbers, tiles_per_pass)
+        tiles, pass_keys = self._shuffled(source, numbers, tiles_per_pass)
+        offsets = (pass_keys % length).astype(np.int64)
+        starts = (tiles * length - offsets).clip(0, last_start)  # a tile that sticks out is pushed back in
+        return tokens[starts[:, None] + np.arange(length + 1)]
+
+    def _shuffled(self, source: int, numbers: np.ndarray, per_pass: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each number, its place in the source and the random key of its pass."""
+        passes, indices = np.divmod(numbers, per_pass)
         source_key = random_bits(np.array([self.seed], np.uint64), np.array([source], np.uint64))
         pass_keys = random_bits(source_key, passes)
-        tiles = permute(indices, tiles_per_pass, pass_keys).astype(np.int64)
-        offsets = (pass_keys % length).astype(np.int64)
-        starts = tiles * length - offsets
-        return starts.clip(0, last_start)  # a tile that sticks out is pushed back in
+        return permute(indices, per_pass, pass_keys).astype(np.int64), pass_keys
 
 
 class ValidationWindows:
     """Windows whose targets do not overlap: all there are, or `limit` targets spread evenly."""
 
     def __init__(
-        self, sources: Sequence[Tokens], shares: Sequence[float], context_length: int, limit: int | None
+        self,
+        sources: Sequence[Tokens | Rows],
+        shares: Sequence[float],
+        context_length: int,
+        limit: int | None,
     ) -> None:
-        self.sources = sources
+        self._sources = sources
+        self.sources = [each.tokens if isinstance(each, Rows) else each for each in sources]
         spans = []
-        for source, (tokens, share) in enumerate(zip(sources, shares, strict=True)):
-            available = len(tokens) - 1
-            wanted = available
-            if limit is not None:
-                wanted = min(available, max(round(limit * share), 1))
-            packed_starts = np.arange(0, wanted, context_length)
-            count = len(packed_starts)
-            skipped = np.arange(count) * (available - wanted) // count
-            sizes = np.minimum(wanted - packed_starts, context_length)
-            spans.append(np.stack([np.full(count, source), packed_starts + skipped, sizes], axis=1))
-        self.spans = np.concatenate(spans)  # [windows, (source, start, targets)]
+        for number, (source, share) in enumerate(zip(sources, shares, strict=True)):
+            wanted = math.inf if limit is None else max(round(limit * share), 1)
+            if isinstance(source, Rows):
+                starts, sizes = _spread_rows(source, wanted)
+            else:
+                starts, sizes = _spread_windows(len(source) - 1, wanted, context_length)
+            spans.append(np.stack([np.full(len(starts), number), starts, sizes], axis=1))
+        self.spans = np.concatenate(spans)  # [windows, (source, first token or row, targets)]
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -147,7 +150,10 @@ class ValidationWindows:
     def marked(self, number: int) -> tuple[int, np.ndarray]:
         """A window's source, and its tokens with their marks."""
         source, start, targets = self.spans[number].tolist()
-        return source, self.sources[source][start : start + targets + 1]
+        tokens = self._sources[source]
+        if isinstance(tokens, Rows):
+            return source, tokens[start]
+        return source, tokens[start : start + targets + 1]
 
     def source_without_targets(self) -> int | None:
         """The first source whose windows hold nothing to score, if there is one."""
@@ -160,3 +166,22 @@ class ValidationWindows:
     def _has_scored_target(self, number: int) -> bool:
         _, tokens = self.marked(number)
         return bool(is_scored(tokens[1:]).any())
+
+
+def _spread_windows(available: int, limit: float, context_length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each window starts, and its targets."""
+    wanted = int(min(available, limit))
+    adjacent_starts = np.arange(0, wanted, context_length)
+    count = len(adjacent_starts)
+    skipped = np.arange(count) * (available - wanted) // count
+    return adjacent_starts + skipped, np.minimum(wanted - adjacent_starts, context_length)
+
+
+def _spread_rows(rows: Rows, limit: float) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of whole rows, at least one if there is one, and the targets of each."""
+    targets = rows.sizes - 1
+    count = len(rows)
+    if targets.sum() > limit:
+        count = max(int(limit // targets.max()), 1)
+    numbers = np.arange(count) * len(rows) // max(count, 1)
+    return numbers, targets[numbers]

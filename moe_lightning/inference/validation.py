@@ -6,9 +6,9 @@ from typing import Any
 
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.loading import load_model
-from moe_lightning.runs.run_data import open_run_data
+from moe_lightning.runs.run_data import open_run_data, share_trained_on
 from moe_lightning.training.monitor.evaluation import evaluate
-from moe_lightning.training.summary import describe_model
+from moe_lightning.training.summary import describe_model, describe_records
 
 
 def validate_run(
@@ -19,6 +19,10 @@ def validate_run(
     model = load_model(checkpoint, allow, device)
     data = open_run_data(checkpoint, dict(data_flags))
     figures = evaluate(model, data.val_dataloader(), data.val_names)
+    figures["validated_on"] = data.validated_on
+    figures["val_left_out"] = data.val_left_out
+    figures["share_trained_on"] = share_trained_on(checkpoint, data, dict(data_flags))
+    figures |= describe_records(data)
     figures["checkpoint"] = str(checkpoint.path)
     figures["steps"] = checkpoint.step
     figures |= describe_model(model.arch, figures.get("experts_per_token"))

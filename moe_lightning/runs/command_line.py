@@ -9,7 +9,7 @@ from moe_lightning.config.arguments import Arguments, as_plain_data, flag_layer
 from moe_lightning.config.files import find_config, parse_config, read_text
 from moe_lightning.config.layers import Layer, expand, nest
 from moe_lightning.config.run_config import TOP_LEVEL_KEYS
-from moe_lightning.data.sources.locations import locate_data
+from moe_lightning.data.locations import locate_data
 from moe_lightning.errors import UserError
 from moe_lightning.runs import migrate
 from moe_lightning.runs.folder import RunFolder

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_lightning.data.sources.locations import map_paths, matches
+from moe_lightning.data.locations import map_paths
+from moe_lightning.data.sources.listing import matches
 
 
 def written_in(record: Mapping[str, Any]) -> str | None:

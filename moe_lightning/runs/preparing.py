@@ -22,6 +22,8 @@ class PreparedSource:
     scored_tokens: int
     train_tokens: int
     held_out_tokens: int
+    validated_on: str
+    val_left_out: float  # the share of that text which is trained on too, and so is not scored
     data_sha256: str
     read_as: str
     fields: list[str]  # of its records
@@ -40,7 +42,9 @@ class PreparedCorpus:
     scored_tokens: int
     train_tokens: int
     held_out_tokens: int
-    val_overlap: float | None
+    validated_on: str
+    val_left_out: float
+    val_overlap: float  # the share that is trained on and scored all the same. It is 0 with holdout: sample
     vocab_size: int
     data_sha256: str | None
     sources: list[PreparedSource]
@@ -58,6 +62,8 @@ def prepare(arguments: Arguments) -> PreparedCorpus:
         scored_tokens=sum(source.scored_tokens for source in sources),
         train_tokens=sum(source.train_tokens for source in sources),
         held_out_tokens=sum(source.held_out_tokens for source in sources),
+        validated_on=corpus.validated_on,
+        val_left_out=corpus.val_left_out,
         val_overlap=corpus.val_overlap,
         vocab_size=corpus.tokenizer.vocab_size,
         data_sha256=corpus.data_sha256,
@@ -97,7 +103,9 @@ def _describe(source: StoredSource, preview: Preview) -> PreparedSource:
         tokens=len(store.tokens),
         scored_tokens=len(store.tokens) - store.unscored,
         train_tokens=len(source.train),
-        held_out_tokens=len(source.validation),
+        held_out_tokens=source.held_out.selection.tokens,
+        validated_on=source.validation.name,
+        val_left_out=source.validation.left_out,
         data_sha256=store.counts.data_sha256,
         read_as=preview.read_as,
         fields=list(preview.fields),

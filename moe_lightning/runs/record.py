@@ -14,7 +14,7 @@ from typing import Any
 from moe_lightning.config.differences import Difference, brief, setting_differences
 from moe_lightning.config.layers import is_set, lookup
 from moe_lightning.config.run_config import KEPT_SETTINGS, OwnClass, RunConfig
-from moe_lightning.data.sources.locations import map_paths
+from moe_lightning.data.locations import map_paths
 from moe_lightning.errors import UserError
 from moe_lightning.setting import Effect
 

@@ -1,11 +1,12 @@
 """The data on which a saved run is scored: its own, or what `--data.*` flags make of it."""
 
+import warnings
 from dataclasses import asdict
 from typing import Any
 
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.sources.listing import held_out_split
-from moe_lightning.errors import UserError, require, warn
+from moe_lightning.errors import SetupWarning, UserError, require
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.record import RunRecord
 
@@ -55,14 +56,11 @@ def _data_settings(record: RunRecord) -> dict[str, Any]:
 
 def _for_other_data(record: RunRecord, flags: dict[str, Any], stage: str) -> dict[str, Any]:
     own = _data_settings(record)
-    values = {key: own[key] for key in CARRIED_OVER if key in own} | SCORE_ALL_OF_IT
+    values = {key: own[key] for key in CARRIED_OVER if own.get(key) not in (None, False)} | SCORE_ALL_OF_IT
     source = flags["source"]
     names_a_part = bool(flags.keys() & CHOOSING_A_PART)
-    if stage == "validate" and isinstance(source, str) and not names_a_part:
-        split = held_out_split(source)
-        if split:
-            values["split"] = split
-            warn(f"this scores the {split} part of {source}. --data.split names another")
+    if stage == "validate" and not isinstance(source, dict) and not names_a_part:
+        values["split"] = held_out_split([source] if isinstance(source, str) else source)
     return values
 
 
@@ -71,6 +69,20 @@ def _for_its_own_data(checkpoint: Checkpoint, flags: dict[str, Any], stage: str)
         checkpoint.record.has_readable_data,
         f"{checkpoint.path} was not trained on a data.source that can be read again. Give --data.source",
     )
+    values = _data_settings(checkpoint.record)
     if stage == "validate" and flags.keys() & CHOOSING_A_PART == {"split"}:
-        warn("this scores only the end of that split. To score the split, name it in --data.val_split")
-    return _data_settings(checkpoint.record)
+        return values | {"val_source": None, "val_split": None, "val_seed": None, "val_fraction": 1.0}
+    return values
+
+
+def share_trained_on(checkpoint: Checkpoint, data: CorpusDataModule, flags: dict[str, Any]) -> float | None:
+    """How much of the text that `data` scores is in the run's training text. None if that cannot be told."""
+    # The start of a stream that is held out is as long as `val_tokens`.
+    has_its_own_split = flags.keys() <= READING_THE_SAME_TEXT and not (data.stream and "val_tokens" in flags)
+    if has_its_own_split:
+        return data.val_overlap
+    try:
+        with warnings.catch_warnings(action="ignore", category=SetupWarning):
+            return data.share_trained_on(open_run_data(checkpoint, {}))
+    except UserError:  # the model was imported, or its text is gone or has changed
+        return None

@@ -14,11 +14,12 @@ from torch.optim import Optimizer
 
 from moe_lightning.analysis.health import UNCHECKED
 from moe_lightning.balancers.state import as_text
+from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.errors import UserError, warn
 from moe_lightning.kernels.backends import choose_backend
 from moe_lightning.kernels.precision import product_dtype
 from moe_lightning.model.expert_check import check_expert_path
-from moe_lightning.parallel.collectives import gather_from_processes
+from moe_lightning.parallel.collectives import gather_from_processes, sum_over_processes
 from moe_lightning.seeding import derive_seed
 from moe_lightning.training import resume
 from moe_lightning.training.causality import check_causality, has_own_parts
@@ -114,7 +115,7 @@ class ModuleHooks(Callback):
         resume.check_outputs(module)
         tokens = 0
         if isinstance(batch, Mapping) and "input_ids" in batch:  # a subclass may take other batches
-            tokens = batch["input_ids"].numel() * trainer.world_size
+            tokens = batch["input_ids"].numel() * trainer.world_size - _padding(trainer)
         device = trainer.strategy.root_device
         module.run_state.clock.start_batch(tokens, device)
         micro_batch = batch_idx % trainer.accumulate_grad_batches
@@ -172,3 +173,11 @@ def hooks_of(trainer: Trainer) -> ModuleHooks:
     hooks = ModuleHooks()
     trainer.callbacks = [hooks, *trainer.callbacks]
     return hooks
+
+
+def _padding(trainer: Trainer) -> int:
+    """The tokens that only fill rows of packed records, in the latest batch of all processes."""
+    data = trainer.datamodule
+    if not isinstance(data, CorpusDataModule) or data.padding is None:
+        return 0
+    return int(sum_over_processes(torch.tensor(data.padding, device="cpu")))

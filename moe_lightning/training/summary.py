@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from moe_lightning.data.datamodule import CorpusDataModule
+from moe_lightning.data.packing import RecordCounts
 from moe_lightning.kernels.backends import choose_backend
 from moe_lightning.kernels.native.library import kernels_name, serves
 from moe_lightning.kernels.usage import bypassed_fast_paths, expert_backend_used
@@ -39,6 +41,13 @@ def describe_model(arch: Architecture, experts_per_token: float | None = None) -
     }
 
 
+def describe_records(data: object) -> dict[str, int | None]:
+    """The chats or prompted records that are too long for the context. Plain text has None."""
+    counts = data.record_counts() if isinstance(data, CorpusDataModule) else RecordCounts()
+    figures = {"records": counts.records, "records_cut": counts.cut, "records_left_out": counts.left_out}
+    return {name: count if counts.records else None for name, count in figures.items()}
+
+
 @dataclass(frozen=True)
 class Conditions:
     """Where and how an attempt runs, under the names of summary.json."""
@@ -49,6 +58,11 @@ class Conditions:
     processes: int
     precision: str
     corpus_tokens: int | None
+    validated_on: str | None
+    val_left_out: float | None  # the share of that text which is trained on too, and so is not scored
+    records: int | None
+    records_cut: int | None
+    records_left_out: int | None
 
     @classmethod
     def before_training(
@@ -68,6 +82,9 @@ class Conditions:
             processes=trainer.world_size,
             precision=precision,
             corpus_tokens=getattr(data, "train_tokens", None),
+            validated_on=getattr(data, "validated_on", None),
+            val_left_out=getattr(data, "val_left_out", None),
+            **describe_records(data),
         )
 
 

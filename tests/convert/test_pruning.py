@@ -25,7 +25,7 @@ def test_scores_equal_a_loop_over_the_tokens(ours, ids):
             gate, up = (layer.experts.w_in[expert] @ x).chunk(2)
             sums[expert] += weight * (layer.experts.w_out[expert] @ (F.silu(gate) * up)).norm()
             counts[expert] += 1
-    scores = score_experts(model, ids.split(2))
+    scores = score_experts(model, [{"input_ids": rows} for rows in ids.split(2)])
     for name, expected in (("weighted_norm", sums), ("tokens", counts), ("reap", sums / counts.clamp(min=1))):
         torch.testing.assert_close(scores[name][0].float(), expected, rtol=1e-4, atol=0)
 
@@ -42,7 +42,7 @@ def test_the_best_stay_in_their_order_and_groups_stay_even():
 @torch.no_grad()
 def test_a_pruned_model_computes_what_the_whole_does_with_the_others_ruled_out(ours, ids, settings):
     model = ours(**settings)
-    kept = best_experts(score_experts(model, [ids])["random"], 4, model.arch.moe.router.groups)
+    kept = best_experts(score_experts(model, [{"input_ids": ids}])["random"], 4, model.arch.moe.router.groups)
     pruned = prune(model, kept)
     for layer, experts in zip(model.moe_layers(), kept, strict=True):
         layer.router.selection_bias = torch.full((8,), -9.0).index_copy(

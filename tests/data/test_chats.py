@@ -16,7 +16,7 @@ from moe_lightning.data.readers.pieces import Piece
 from moe_lightning.data.tokenize.encoding import Encoder
 from moe_lightning.data.tokenize.loading import load_tokenizer
 from moe_lightning.data.tokenize.marks import ids_of, is_scored
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.errors import UserError
 from moe_lightning.training.monitor.evaluation import evaluate
 from tests.chatting import CHATML, chat, save_tokenizer
 from tests.readers import summary
@@ -109,7 +109,7 @@ def test_only_answers_are_scored_and_a_chat_is_one_document(tokenizer, stream, c
 
 
 def test_prepare_counts_the_scored_tokens(chats, prepare, write):
-    whole, answers = prepare(chats), prepare(chats, loss_on="answers")
+    whole, answers = prepare(chats, loss_on="all"), prepare(chats)
     assert whole["documents"] == 40 and whole["scored_tokens"] == whole["tokens"] == answers["tokens"]
     assert answers["scored_tokens"] == sum(len(f"{n}\n{n * n}\n") + 1 for n in range(40))
     write("plain.jsonl", ["plain text"] * 9)
@@ -121,9 +121,9 @@ def test_prepare_counts_the_scored_tokens(chats, prepare, write):
 
 def test_validation_and_bits_per_byte_count_the_answers_alone(chats, module):
     data = module(
-        chats, stage="validate", tokenizer="byte", loss_on="answers", val_fraction=1, val_tokens=None
+        chats, 64, stage="validate", tokenizer="byte", loss_on="answers", val_fraction=1, val_tokens=None
     )
-    model = CausalLM(Architecture(257, 8, 1, 1, 16), seed=0).eval()
+    model = CausalLM(Architecture(257, 8, 1, 1, 64), seed=0).eval()
     torch.nn.init.zeros_(model.head_weight)
     result, size = (
         evaluate(model, data.val_dataloader(), ["chats"]),
@@ -153,7 +153,9 @@ def test_answers_are_refused_where_there_are_none(chats, write, prepare, module)
     with pytest.raises(UserError, match="before a chat"):
         prepare(chats, prompt="Say: ")
     with pytest.raises(UserError, match="hold no answer to score"):
-        module(chats, loss_on="answers", val_source=write("v.jsonl", lines([{"messages": chat("what")}])))
+        module(
+            chats, 64, val_source=write("v.jsonl", lines([{"messages": chat("what")}])), holdout="tail"
+        ).val_dataloader()
 
 
 def test_a_store_made_with_another_template_is_not_reused(chats, prepare):
@@ -185,8 +187,7 @@ def test_a_sample_and_the_overlap_take_whole_chats(chats, write, prepare):
     assert 0 < sampled["held_out_tokens"] == whole["tokens"] - sampled["train_tokens"]
     assert sampled["scored_tokens"] < sampled["tokens"] / 2
     write("v.jsonl", lines({"messages": each} for each in (CHATS[3], chat("what", "new"))))
-    with pytest.warns(SetupWarning, match="50.0% of the validation documents"):
-        prepare(chats, loss_on="answers", val_source="v.jsonl")
+    assert prepare(chats, val_source="v.jsonl")["val_left_out"] == len("3\n9\n") / len("3\n9\nnew\n")
 
 
 def test_a_model_trained_on_the_plain_form_answers_in_it(write, fit_small, capsys):
@@ -202,6 +203,7 @@ def test_a_model_trained_on_the_plain_form_answers_in_it(write, fit_small, capsy
 
 def test_on_an_accelerator_answers_give_the_cpus_loss_and_no_wait(chats, on_device, fit_small, small_flags):
     flags = [f"--data.source={Path(chats).absolute()}", "--data.loss_on=answers", "--data.document_mask=true"]
+    flags += ["--model.arch.context_length=64"]
     flags += ["--data.stream=true", "--data.tokenizer=byte", "--trainer.accumulate_grad_batches=2"]
     run = Path("device").absolute()
     outcome = on_device("fit", *small_flags, *flags, "--trainer.accelerator=pretend", f"--run_dir={run}")

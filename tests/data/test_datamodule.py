@@ -5,8 +5,10 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
+from moe_lightning import Architecture, LanguageModelModule
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.tokenize.tokenizers import CharTokenizer
 from moe_lightning.data.windows import Mixer, TrainingWindows, permute
@@ -32,7 +34,7 @@ def targets(data):
 @pytest.fixture
 def counting(write, module):
     write("count.txt", COUNTING)
-    return lambda **settings: module("count.txt", separator="", **settings)
+    return lambda **settings: module("count.txt", separator="", holdout="tail", **settings)
 
 
 def test_each_pass_covers_the_training_part_once_in_a_new_order_at_a_new_offset(counting):
@@ -50,7 +52,9 @@ def test_each_pass_covers_the_training_part_once_in_a_new_order_at_a_new_offset(
 
 
 def test_a_periodic_text_is_seen_at_every_phase(write, module):
-    data = module(write("a.txt", COUNTING[:70] * 100), context=64, batch_size=16, separator="")
+    data = module(
+        write("a.txt", COUNTING[:70] * 100), context=64, batch_size=16, separator="", holdout="tail"
+    )
     starts = Counter(rows(data, 301)[:, 0].tolist())
     assert len(starts) == 70 and min(starts.values()) > 30
 
@@ -100,7 +104,7 @@ def test_a_mixer_keeps_to_the_shares_and_skips_no_turn_of_a_source():
 def test_a_mix_is_sampled_by_weight_and_validated_by_source(write, module):
     write("a.txt", "a" * 9000), write("b.csv", f"x,y\n{'b' * 5000},{'c' * 500}\n")
     mix = {"a.txt": 1, "bees": {"source": "b.csv", "weight": 3, "text_field": "x"}}
-    data = module(mix, batch_size=40, val_tokens=400, separator="")
+    data = module(mix, batch_size=40, val_tokens=400, separator="", holdout="tail")
     assert rows(data, 1)[:, 0].bincount().tolist() == [10, 30] and data.val_names == ["a.txt", "bees"]
     [batch] = data.val_dataloader()
     kept = batch["targets"] != -100
@@ -202,3 +206,41 @@ def test_an_attribute_can_be_assigned_and_the_settings_object_cannot(write):
     assert data.val_names == ["a.txt"]
     with pytest.raises(dataclasses.FrozenInstanceError):
         data.data_settings.batch_size = 3
+
+
+def fit_two_steps(module, data):
+    """The text of the batches."""
+    seen = []
+
+    class Watch(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            seen.append(data.text_tokenizer.decode(batch["input_ids"].flatten()))
+
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    Trainer(max_steps=2, accelerator="cpu", callbacks=[Watch()], **quiet).fit(module, data)
+    return seen
+
+
+def new_module():
+    arch = Architecture(d_model=4, n_layers=1, n_heads=1, d_ff=8, context_length=8, moe=None)
+    return LanguageModelModule(arch, seed=0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_second_fit_goes_on_in_the_text_and_a_new_module_starts_again(stream, write, prose):
+    data = CorpusDataModule(source=write("a.txt", prose(900)), batch_size=2, stream=stream, tokenizer="byte")
+    module = new_module()
+    first, second = fit_two_steps(module, data), fit_two_steps(module, data)
+    assert len({*first, *second}) == 4
+    assert fit_two_steps(new_module(), data) == first
+
+
+def test_a_datamodule_that_is_used_again_reads_its_source_as_it_is_now(write, prose):
+    data = CorpusDataModule(source=write("a.txt", prose(900)), batch_size=2)
+    fit_two_steps(new_module(), data)
+    data.source = write("b.txt", COUNTING)
+    assert set("".join(fit_two_steps(new_module(), data)).replace("<|endoftext|>", "")) <= set(COUNTING)
+    write("b.txt", prose(900).upper())
+    assert "".join(fit_two_steps(new_module(), data)).isupper()

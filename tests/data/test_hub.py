@@ -120,6 +120,16 @@ def hub(monkeypatch, tmp_path):
     huggingface_hub.HfFileSystem.clear_instance_cache()
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_validation_split_is_used_and_a_test_split_is_not_read(stream, hub, module):
+    parts = b"".join(b"  - {split: %s, path: %s-*}\n" % (name, name) for name in (b"validation", b"test"))
+    hub.files["README.md"] = CARD.removesuffix(b"---\n") + parts + b"---\n"
+    hub.files |= {"validation-0.parquet": parquet(["xyz"] * 9), "test-0.parquet": b"broken"}
+    data = module("o/n", stream=stream, tokenizer="byte")
+    assert data.validated_on == "the validation part of o/n"
+    assert set(data.validation_windows().sources[0][:].tolist()) == {*b"xyz", 256}
+
+
 def test_a_store_outlives_a_commit_to_other_files_and_the_network(hub, prepare):
     first = prepare("o/n")
     assert first["data_sha256"] == SHA256

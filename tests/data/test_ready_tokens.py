@@ -31,14 +31,21 @@ def test_a_file_of_tokens_is_taken_as_it_is(write, prepare):
     results = [prepare(source, tokenizer="byte", **settings) for source, settings in sources.items()]
     assert [stored(result) for result in results] == [IDS.tolist()] * 4
     assert len({result["data_sha256"] for result in results}) == 1
-    assert results[0]["held_out_tokens"] == pytest.approx(2000, abs=10)
+    assert results[0]["held_out_tokens"] == pytest.approx(2000, rel=0.1)
     assert results[0]["sources"][0]["begins"].startswith(f"{IDS[0]} {IDS[1]} ")
 
 
 def test_a_stream_of_tokens_goes_on_after_what_it_holds_out(write, module):
     write("train.bin", IDS.astype("<u2").tobytes())
     data = module(
-        "train.bin", 100, stream=True, tokenizer="byte", val_tokens=99, shuffle_buffer=0, batch_size=150
+        "train.bin",
+        100,
+        stream=True,
+        tokenizer="byte",
+        val_tokens=99,
+        shuffle_buffer=0,
+        batch_size=150,
+        holdout="tail",
     )
     assert next(iter(data.train_dataloader()))["input_ids"].flatten().tolist() == IDS[100:15_100].tolist()
 
@@ -52,8 +59,8 @@ def test_a_records_ids_are_a_document_without_its_padding(write, prepare):
     with_text = pyarrow.Table.from_pylist([{"text": "x", **record} for record in records])
     pyarrow.parquet.write_table(with_text, "a.parquet")
     for source, settings in {"a.jsonl": {}, "a.parquet": {"format": "tokens"}}.items():
-        assert stored(prepare(source, tokenizer="byte", **settings)) == [1, 2, 256, 3, 4, 256]
-        assert prepare(source, tokenizer="byte", loss_on="answers", **settings)["scored_tokens"] == 4
+        assert stored(prepare(source, tokenizer="byte", loss_on="all", **settings)) == [1, 2, 256, 3, 4, 256]
+        assert prepare(source, tokenizer="byte", **settings)["scored_tokens"] == 4
 
 
 def test_what_would_be_misread_is_refused_with_its_place(write, prepare):

@@ -38,7 +38,7 @@ def test_prepare_reports_what_it_found(write, prepare, capsys):
     counts = [report[name] for name in ("documents", "empty_documents", "characters", "tokens", "vocab_size")]
     assert counts == [2, 2, 5, 7, 6]
     run(["prepare", "--data.source", "{a.jsonl: 3, other: {source: a.jsonl}}"])
-    assert "share            0.7500" in capsys.readouterr().out
+    assert "share 0.7500" in " ".join(capsys.readouterr().out.split())
 
 
 def test_prepare_takes_a_config_and_flags_win_over_it(write, capsys):
@@ -116,13 +116,18 @@ def test_every_tokenizer_holds_out_the_same_text(write, prose, monkeypatch):
     write("a.txt", text)
     for tokenizer in ("char", "byte", "bpe"):
         settings = DataSettings(
-            source="a.txt", tokenizer=tokenizer, bpe_vocab_size=270, val_fraction=0.1, separator=""
+            source="a.txt",
+            tokenizer=tokenizer,
+            bpe_vocab_size=270,
+            val_fraction=0.1,
+            separator="",
+            holdout="tail",
         )
         corpus = open_corpus(settings)
         [source] = corpus.sources
-        tail = corpus.tokenizer.decode(source.validation[:])
+        tail = corpus.tokenizer.decode(source.validation.tokens[:])
         assert tail.endswith(expected) and len(tail) < len(expected) + 8
-        assert len(source.train) + len(source.validation) == len(source.store.tokens)
+        assert len(source.train) + len(source.validation.tokens) == len(source.store.tokens)
 
 
 def test_a_store_is_built_once_until_its_source_is_edited(write, builds):
@@ -166,12 +171,13 @@ def test_a_full_disk_is_a_message_and_leaves_no_store(write, monkeypatch):
     assert not list(cache_folder().glob("*/*/*"))
 
 
-def test_memory_does_not_grow_with_the_corpus(write):
+def test_memory_does_not_grow_with_the_corpus(write, monkeypatch):
+    monkeypatch.setattr("moe_lightning.data.held_out.sample.LOOK_AHEAD", 1 << 20)
     peaks = []
     for records in (3000, 15_000):
-        write("a.json", json.dumps([{"text": "word " * 200}] * records))
+        write("a.json", json.dumps([{"text": f"{n} " * 200} for n in range(10_000, 10_000 + records)]))
         tracemalloc.start()
-        open_corpus(DataSettings(source="a.json", val_source=write("b.txt", "word")))
+        open_corpus(DataSettings(source="a.json", val_tokens=1000))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]

@@ -26,9 +26,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 @pytest.fixture
 def stream(module):
-    return lambda source, **settings: module(
-        source, **{"stream": True, "tokenizer": "byte", "batch_size": 4, "val_tokens": 30, **settings}
-    )
+    usual = {"stream": True, "tokenizer": "byte", "batch_size": 4, "val_tokens": 30, "holdout": "tail"}
+    return lambda source, **settings: module(source, **usual | settings)
 
 
 def train(data, batches):
@@ -176,6 +175,7 @@ def test_a_resumed_stream_gives_the_batches_of_an_uninterrupted_one(
     write("c/0.jsonl", DOCUMENTS[:50]), write("c/1.jsonl", DOCUMENTS[50:99]), write("a.txt", prose(15_000))
     source = {"documents": "c", "one long text": "a.txt", "mix": {"c": 1, "a.txt": 2}}[corpus]
     settings = {"num_workers": workers, "context": 16 if corpus == "documents" else 1000}
+    settings["holdout"] = "sample" if buffer else "tail"
     if corpus == "mix":
         settings |= {"given": train_bpe([prose(99)], 270), "separator": "\n"}
     expected = train(stream(source, shuffle_buffer=buffer, **settings), 40)
@@ -284,7 +284,8 @@ def test_every_process_refuses_a_corpus_too_small_to_share(write, stream, as_pro
             as_process(stream(write("a.txt", "word " * 99)), rank, 2).train_dataloader()
 
 
-def test_a_workers_error_arrives_as_its_one_line(write, stream):
+def test_a_workers_error_arrives_as_its_one_line(write, stream, monkeypatch):
+    monkeypatch.setattr("moe_lightning.data.stream.holding_out.LOOK_AHEAD", 1000)
     write("c/0.jsonl", ["x" * 999] * 200), write("c/1.jsonl", '{"text": "fine"}\n{broken')
     data = stream("c", num_workers=1, context=10_000)
     with pytest.raises(UserError) as error:

@@ -120,7 +120,9 @@ def test_a_tokenizer_that_loses_text_draws_a_warning(write):
 @pytest.mark.parametrize(("max_tokens", "repeats"), [(None, 180), (10_000, 9000)])
 def test_bpe_learns_from_the_training_part_alone(max_tokens, repeats, write, prose):
     write("a.txt", prose(2000)[:9000] + " qqqq" * repeats)
-    settings = DataSettings(source="a.txt", tokenizer="bpe", bpe_vocab_size=280, max_tokens=max_tokens)
+    settings = DataSettings(
+        source="a.txt", tokenizer="bpe", bpe_vocab_size=280, max_tokens=max_tokens, holdout="tail"
+    )
     tokenizer = open_corpus(settings).tokenizer
     assert tokenizer.vocab_size == 280
     assert len(tokenizer.encode(" the")) == 1 and len(tokenizer.encode("qqqq")) == 4

@@ -9,6 +9,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from moe_lightning.data.cache import entry_folder
 from moe_lightning.data.sources.cards import card_settings
@@ -28,7 +29,28 @@ def has_data_set_card(folder: Path) -> bool:
     return re.search(rb"^(configs|dataset_info):", header[0], re.M) is not None
 
 
+class Listing(NamedTuple):
+    files: list[SourceFile]  # of one split
+    splits: list[str]  # the names of all
+
+
 def hub_files(name: str, subset: str | None, split: str, revision: str | None) -> list[SourceFile]:
+    return _listing(name, subset, split, revision).files
+
+
+def hub_splits(name: str, subset: str | None, revision: str | None) -> list[str]:
+    """The names of a data set's splits. If it has no train split, they are not needed, and none are given."""
+    try:
+        return _listing(name, subset, "train", revision).splits
+    except NoSuchSplit:
+        return []
+
+
+class NoSuchSplit(UserError):
+    pass
+
+
+def _listing(name: str, subset: str | None, split: str, revision: str | None) -> Listing:
     """`name` is OWNER/NAME, or a folder laid out like a data set."""
     # Compute nodes are often offline. There, the saved listing lets us find a store that was built earlier.
     listing = entry_folder("listing", [name, subset, split, revision]).with_suffix(".json")
@@ -36,9 +58,9 @@ def hub_files(name: str, subset: str | None, split: str, revision: str | None) -
     try:
         if os.path.isdir(name):
             return _find_files(name, subset, split, revision)
-        if saved and _is_current(saved, name, revision):
+        if saved and _is_current(saved.files, name, revision):
             return saved
-        files = with_retries(lambda: _find_files(name, subset, split, revision), name)
+        found = with_retries(lambda: _find_files(name, subset, split, revision), name)
     except UserError:
         raise
     except Exception as error:  # datasets, the Hub's client and its HTTP library each have their own types
@@ -50,22 +72,23 @@ def hub_files(name: str, subset: str | None, split: str, revision: str | None) -
         raise UserError(
             f"cannot open {name} as a folder or a Hub data set: {first_line(error)}. Check {to_check}"
         ) from error
-    _save_listing(listing, files)
-    return files
+    _save_listing(listing, found)
+    return found
 
 
-def _read_listing(listing: Path) -> list[SourceFile]:
+def _read_listing(listing: Path) -> Listing | None:
     try:
-        return [SourceFile(**file) for file in json.loads(listing.read_bytes())]
-    except (OSError, ValueError):
-        return []
+        files, splits = json.loads(listing.read_bytes())
+        return Listing([SourceFile(**file) for file in files], splits)
+    except (OSError, ValueError, TypeError):
+        return None
 
 
-def _save_listing(listing: Path, files: list[SourceFile]) -> None:
+def _save_listing(listing: Path, found: Listing) -> None:
     with suppress(OSError):  # a stream must work without a writable cache
         listing.parent.mkdir(parents=True, exist_ok=True)
         partial = listing.with_suffix(f".{os.getpid()}")
-        partial.write_text(json.dumps(files, default=vars), "utf-8")
+        partial.write_text(json.dumps(found, default=vars), "utf-8")
         partial.replace(listing)
 
 
@@ -77,7 +100,7 @@ def _is_current(files: list[SourceFile], name: str, revision: str | None) -> boo
     return all(f"@{commit}/" in file.path for file in files)
 
 
-def _find_files(name: str, subset: str | None, split: str, revision: str | None) -> list[SourceFile]:
+def _find_files(name: str, subset: str | None, split: str, revision: str | None) -> Listing:
     import datasets
     import fsspec
 
@@ -94,11 +117,13 @@ def _find_files(name: str, subset: str | None, split: str, revision: str | None)
         raise ConnectionError("the Hub cannot be reached")
     if split not in splits:
         names = ", ".join(map(str, splits))
-        raise UserError(f"{name} has no split {split!r}. Set data.split or data.val_split to one of: {names}")
+        raise NoSuchSplit(
+            f"{name} has no split {split!r}. Set data.split or data.val_split to one of: {names}"
+        )
     card = card_settings(builder.config, name)
     files = []
     for address in dict.fromkeys(map(str, splits[split])):
         file_system, path = fsspec.url_to_fs(address)
         details = file_system.info(path)
         files.append(SourceFile(address, details["size"], details.get("blob_id") or "", card))
-    return files
+    return Listing(files, list(map(str, splits)))

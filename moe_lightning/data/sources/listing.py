@@ -3,8 +3,9 @@
 import glob
 import os
 import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 
 from moe_lightning.data.sources.formats import (
@@ -17,10 +18,9 @@ from moe_lightning.data.sources.formats import (
     refuse_lfs_pointer,
     with_indexes,
 )
-from moe_lightning.data.sources.hub import has_data_set_card, hub_files
-from moe_lightning.data.sources.locations import matches
+from moe_lightning.data.sources.hub import has_data_set_card, hub_files, hub_splits
 from moe_lightning.data.sources.source import BUILT_IN, Source, SourceFile
-from moe_lightning.data.sources.splits import SPLIT_OF_WORD, Splits, group_by_split, splits_in_layout
+from moe_lightning.data.sources.splits import SPLIT_OF_WORD, Splits, splits_in_layout
 from moe_lightning.data.sources.standard_library import standard_library_files
 from moe_lightning.errors import UserError, warn
 
@@ -31,7 +31,8 @@ NAMES_IN_A_WARNING = 3
 
 def list_files(source: Source) -> list[SourceFile]:
     """The source's files, in the order in which they are read."""
-    files = with_indexes(file for name in source.paths for file in _expand(name, source))
+    files = _files_of_part(source) or [file for name in source.paths for file in _expand(name, source)]
+    files = with_indexes(files)
     files = _without_repeats_or_validation(files, source)
     files = files[: source.max_shards]
     for file in files:
@@ -40,23 +41,110 @@ def list_files(source: Source) -> list[SourceFile]:
     return files
 
 
-def validation_split(source: Source) -> Source | None:
-    """The validation split of the source's folders, if they have one and the source names no split."""
+def validation_split(source: Source, asks_hub: bool) -> Source | None:
+    """The source's own validation part, if it has one and names no split."""
     if source.split is not None:
         return None
-    paths = tuple(name for name in source.paths if "validation" in _splits(Path(name).expanduser(), source))
-    if not paths:
+    loose = _loose_names(source) if "validation" in _loose_parts(source) else {}
+    split_of_name = {
+        name: "validation" if name in loose else _own_split(name, source, ["validation"], asks_hub)
+        for name in source.paths
+    }
+    split = next(filter(None, split_of_name.values()), None)
+    if split is None:
         return None
-    return replace(source, paths=paths, split="validation", max_shards=None)
+    paths = tuple(name for name in source.paths if split_of_name[name] == split)
+    return replace(source, paths=paths, split=split, max_shards=None)
 
 
-def held_out_split(name: str) -> str | None:
-    """The name of a folder's validation split, or else of its test split, if it has either."""
-    splits = _splits(Path(name).expanduser(), Source((name,)))
-    for split in ("validation", "test"):
-        if split in splits:
-            return split
+def held_out_split(paths: Sequence[str]) -> str | None:
+    """The name of the validation part of these files, or else of their test part, if they have either."""
+    source = Source(tuple(paths))
+    parts = _loose_parts(source)
+    if parts:
+        return "validation" if "validation" in parts else "test"
+    found = {_own_split(name, source, ["validation", "test"], asks_hub=True) for name in paths}
+    return found.pop() if len(found) == 1 else None
+
+
+def _own_split(name: str, source: Source, wanted: Sequence[str], asks_hub: bool) -> str | None:
+    """What a folder or a data set calls the first of the wanted parts that it has."""
+    path = Path(name).expanduser()
+    splits: Collection[str | None] = _splits(path, source)
+    if asks_hub and path.is_dir() and has_data_set_card(path):
+        splits = hub_splits(str(path.resolve()), source.subset, source.revision)
+    elif asks_hub and not path.exists() and _could_be_on_the_hub(name):
+        splits = hub_splits(name, source.subset, source.revision)
+    for part in wanted:
+        for split in splits:
+            if SPLIT_OF_WORD.get(split or "") == part:
+                return split
     return None
+
+
+def _loose_names(source: Source) -> dict[str, list[Path]]:
+    """The files of each name that has no parts of its own: a file, a glob or a plain folder."""
+    loose = {}
+    for name in source.paths:
+        path = Path(name).expanduser()
+        if name == BUILT_IN:
+            continue
+        if path.is_file():
+            loose[name] = [path]
+        elif not path.exists() and (tokens := indexed_file(path)):
+            loose[name] = [tokens]
+        elif not path.exists() and _is_glob(name):
+            loose[name] = _matching_files(path)
+        elif (
+            path.is_dir() and len(source.paths) > 1 and not (has_data_set_card(path) or _splits(path, source))
+        ):
+            loose[name] = _files_in(path)
+    return {name: [file.absolute() for file in files] for name, files in loose.items()}
+
+
+def _loose_parts(source: Source) -> Splits:
+    """The parts that those files have together."""
+    if not source.by_parts or source.subset or source.revision:
+        return {}
+    files = [file for found in _loose_names(source).values() for file in found]
+    files = [file for file in files if not is_metadata_file(file.name)]
+    if not files:
+        return {}
+    return splits_in_layout(files, Path(os.path.commonpath([file.parent for file in files])))
+
+
+def _files_of_part(source: Source) -> list[SourceFile]:
+    """The files of the part that is asked for. There are none unless a glob or a list has parts."""
+    parts = _loose_parts(source)
+    split = SPLIT_OF_WORD.get(source.split or "train")
+    if split is None or split not in parts:
+        return []
+    wanted = set(parts[split])
+    if split == "train":  # the user has named these, and nothing says that they are held out
+        wanted.update(parts.get(None, ()))
+    loose = _loose_names(source)
+    files = []
+    for name in source.paths:
+        if loose.get(name):
+            files += [_local_file(file) for file in loose[name] if file in wanted]
+        else:
+            files += _expand(name, source)
+    return files
+
+
+def _is_glob(name: str) -> bool:
+    return re.search(r"[*?[]", name) is not None
+
+
+def _matching_files(pattern: Path) -> list[Path]:
+    return [file for file in sorted(matches(pattern)) if file.is_file()]
+
+
+def matches(pattern: Path) -> Iterator[Path]:
+    """What a glob matches. A folder that exists stands for itself, though its name may hold brackets."""
+    folder = next((parent for parent in pattern.parents if parent.is_dir()), Path())
+    rest = str(pattern).removeprefix(os.path.join(folder, ""))
+    return (folder / name for name in glob.iglob(rest, root_dir=folder, recursive=True))
 
 
 def _without_repeats_or_validation(files: list[SourceFile], source: Source) -> list[SourceFile]:
@@ -105,16 +193,12 @@ def _expand(name: str, source: Source) -> list[SourceFile]:
         if hub_settings or has_data_set_card(path):
             return _data_set_files(str(path.resolve()), source)
         files = _corpus_files_in(path)
-        _warn_of_held_out_files(files, path, name)
     elif path.exists():  # this comes before globbing, since a file's name may hold brackets
         files = [path]
     elif tokens := indexed_file(path):
         files = [tokens]
-    elif re.search(r"[*?[]", name):
-        files = [file for file in sorted(matches(path)) if file.is_file()]
-        if files:
-            folder = Path(os.path.commonpath([file.parent for file in files]))
-            _warn_of_held_out_files(files, folder, name)
+    elif _is_glob(name):
+        files = _matching_files(path)
     elif _could_be_on_the_hub(name):
         return _data_set_files(name, source)
     else:
@@ -137,11 +221,9 @@ def _files_of_split(folder: Path, name: str, source: Source) -> list[Path]:
     splits = _splits(folder, source)
     split = source.split or "train"
     files = splits.get(split) or splits.get(SPLIT_OF_WORD.get(split, split), [])
-    if files and source.split is None:
-        used = {*files, *splits.get("validation", ())}
-        unused = set(chain.from_iterable(splits.values())) - used
-        if unused:
-            warn(f"training reads the train part of {name}, and not {_first_names(sorted(unused), folder)}")
+    if files and source.split is None and None in splits:
+        names = _first_names(splits[None], folder)
+        warn(f"training reads the train part of {name}, and not {names}. To read those too, name '{name}/**'")
     return files
 
 
@@ -191,13 +273,6 @@ def _corpus_files_in(folder: Path) -> list[Path]:
         return files
     warn(f"left out {', '.join(metadata)} in {folder}, as not part of the corpus")
     return corpus
-
-
-def _warn_of_held_out_files(files: list[Path], folder: Path, name: str) -> None:
-    splits = group_by_split(files, folder)
-    if splits:
-        names = _first_names([*splits.get("validation", ()), *splits.get("test", ())], folder)
-        warn(f"{name} includes {names}. If that is validation or test data, name the training files alone")
 
 
 def _first_names(files: list[Path], folder: Path) -> str:

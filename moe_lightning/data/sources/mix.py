@@ -32,10 +32,12 @@ def list_sources(mix: Sequence[WeightedSource]) -> Listings:
     return listings
 
 
-def parse_mix(source: Any, val_source: Any, defaults: Mapping[str, Any]) -> list[WeightedSource]:
+def parse_mix(
+    source: Any, val_source: Any, defaults: Mapping[str, Any], by_parts: bool
+) -> list[WeightedSource]:
     """The sources, with shares that add up to 1. `defaults` are the settings that an entry may override."""
     if not isinstance(source, dict):
-        return [_parse_entry(None, source=source, val_source=val_source, **defaults)]
+        return [_parse_entry(None, source=source, val_source=val_source, by_parts=by_parts, **defaults)]
     if not source:
         raise UserError("data.source is an empty mix. Name at least one source")
     if val_source is not None:
@@ -51,7 +53,7 @@ def parse_mix(source: Any, val_source: Any, defaults: Mapping[str, Any]) -> list
         if unknown:
             raise UserError(f"{name} in data.source has no setting {unknown[0]!r}. Use: {', '.join(known)}")
         settings = {**defaults, "source": name, **options}
-        mix.append(_parse_entry(str(name), **settings))
+        mix.append(_parse_entry(str(name), by_parts=by_parts, **settings))
     total = sum(entry.share for entry in mix)
     return [replace(entry, share=entry.share / total) for entry in mix]
 

@@ -19,7 +19,7 @@ TokenType = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 
 
 class Sample(NamedTuple):
-    """A seeded share of the documents: the held-out ones, or all others."""
+    """The documents that `holdout: legacy` holds out with a `val_seed`, or all others."""
 
     seed: int
     fraction: float
@@ -48,6 +48,7 @@ class Source:
     prompt: str | None = field(default=None, metadata={"formats": RECORD_FORMATS})
     loss_on: LossOn | None = None
     token_dtype: TokenType = field(default="uint16", metadata={"formats": ("tokens",)})
+    by_parts: bool = True  # whether a glob or a list has train, validation and test parts, as a folder does
     sample: Sample | None = None
     without: "Source | None" = None  # the validation source, whose files are not trained on
 

@@ -32,20 +32,14 @@ def split_of(path: PurePath) -> str | None:
     return None
 
 
-def group_by_split(files: Sequence[Path], folder: Path) -> Splits:
+def splits_in_layout(files: Sequence[Path], folder: Path) -> Splits:
     """The result is empty unless there is a train split and another."""
     splits: Splits = {}
     for file in files:
         splits.setdefault(split_of(file.relative_to(folder)), []).append(file)
-    if "train" in splits and ("validation" in splits or "test" in splits):
-        return splits
-    return {}
-
-
-def splits_in_layout(files: Sequence[Path], folder: Path) -> Splits:
-    """Like `group_by_split`, but empty if under a third of the names have such a word, as among books."""
-    splits = group_by_split(files, folder)
+    if "train" not in splits or not ("validation" in splits or "test" in splits):
+        return {}
     unassigned = len(splits.get(None, ()))
-    if 3 * unassigned > 2 * len(files):
+    if 3 * unassigned > 2 * len(files):  # among books or source code, a few such words mean nothing
         return {}
     return splits

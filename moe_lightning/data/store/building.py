@@ -1,22 +1,26 @@
 """Finds a source's store in the cache, or builds it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from moe_lightning.data.cache import cached_with_warnings, entry_folder
+from moe_lightning.data.held_out.cutting import is_record
+from moe_lightning.data.held_out.excerpts import text_of
+from moe_lightning.data.held_out.fingerprints import BREAK
 from moe_lightning.data.readers.documents import read_source
 from moe_lightning.data.readers.pieces import Piece
+from moe_lightning.data.readers.ready_tokens import TokenIds
 from moe_lightning.data.sources.source import Source, SourceFile, no_text, reading_key
 from moe_lightning.data.store.counts import DocumentCounter, in_utf8
+from moe_lightning.data.store.index import ENTRY, IndexWriter, Side
 from moe_lightning.data.store.journal import Journal, kept_until_done
-from moe_lightning.data.store.overlap import IndexWriter
-from moe_lightning.data.store.tokens import INDEX_FILE, TOKENS_FILE, Offset, Store
+from moe_lightning.data.store.sides import Division, Sides
+from moe_lightning.data.store.tokens import TOKENS_FILE, Offset, Store
 from moe_lightning.data.tokenize.alphabet import GrowingAlphabet
 from moe_lightning.data.tokenize.encoding import Encoder, in_batches, is_plain
 from moe_lightning.data.tokenize.marks import ids_of, is_scored
@@ -24,6 +28,7 @@ from moe_lightning.data.tokenize.tokenizers import SubwordTokenizer, Tokenizer
 from moe_lightning.errors import warn
 
 TOKENS_BETWEEN_OFFSETS = 1 << 20
+PROBED_BYTES = 1 << 14
 
 
 def open_store(
@@ -32,15 +37,17 @@ def open_store(
     tokenizer: Tokenizer | None,
     separator: str | None,
     max_tokens: int | None,
+    division: Division,
 ) -> Store:
     """The store of these files, built now if the cache lacks it. Without a tokenizer it holds characters."""
     stored_tokenizer = None if tokenizer is None else tokenizer.to_dict()
-    folder = entry_folder("tokens", [reading_key(source, files), stored_tokenizer, separator, max_tokens])
+    key = [reading_key(source, files), stored_tokenizer, separator, max_tokens, division.key()]
+    folder = entry_folder("tokens", key)
 
     def build(partial: Path) -> dict[str, Any]:
         encoder = Encoder(tokenizer or GrowingAlphabet(), separator)
         with kept_until_done(partial.with_suffix(".progress")) as progress:
-            return _build(partial, source, files, encoder, max_tokens, progress)
+            return _build(partial, source, files, encoder, max_tokens, division, progress)
 
     return Store.from_entry(source.name, folder, cached_with_warnings(folder, build))
 
@@ -51,39 +58,43 @@ def _build(
     files: Sequence[SourceFile],
     encoder: Encoder,
     max_tokens: int | None,
+    division: Division,
     progress: Path,
 ) -> dict[str, Any]:
     journal = Journal(encoder, progress)
     writer = _StoreWriter(folder, encoder)
-    with closing(read_source(source, files, "tokenising", downloads=progress)) as pieces:
-        for batch in in_batches(_without_first_separator(pieces)):
+    with closing(read_source(source, files, "tokenising", downloads=progress)) as read:
+        divider, pieces = division.begin(read, max_tokens)
+        for undivided in in_batches(pieces):
+            batch, sides = divider.divide(undivided)
+            if writer.tokens == 0 and encoder.separator is not None:
+                batch = _without_first_separator(batch)
             tokens, lengths = journal.encode(batch)
             if max_tokens is not None and writer.tokens + len(tokens) >= max_tokens:
                 tokens = tokens[: max_tokens - writer.tokens]
-                writer.add(_pieces_of_prefix(batch, tokens, lengths, encoder), tokens)
+                batch = _pieces_of_prefix(batch, tokens, lengths, encoder)
+                ends = lengths.cumsum()[: len(batch)]
+                ends[-1:] = len(tokens)
+                writer.add(batch, sides, tokens, np.diff(ends, prepend=0))
                 break
-            writer.add(batch, tokens)
+            writer.add(batch, sides, tokens, lengths)
     return writer.finish(source)
 
 
-def _without_first_separator(pieces: Iterator[Piece]) -> Iterator[Piece]:
+def _without_first_separator(batch: list[Piece]) -> list[Piece]:
     """The first document is not said to start, since nothing separates it from an earlier one."""
-    first = []
-    for piece in pieces:
-        first.append(replace(piece, starts_document=False))
-        if piece.text:
-            break
-    return chain(first, pieces)
+    first = next((number for number, piece in enumerate(batch) if piece.text), 0)
+    return [*batch[:first], replace(batch[first], starts_document=False), *batch[first + 1 :]]
 
 
 class _StoreWriter:
-    """Writes the tokens and the index of documents, and counts what `Store.from_entry` needs."""
+    """Writes the tokens and the index, and counts what `Store.from_entry` needs."""
 
     def __init__(self, folder: Path, encoder: Encoder) -> None:
         self.path = folder / TOKENS_FILE
         self.tokenizer = encoder.tokenizer
         self.counter = DocumentCounter(encoder.separator)
-        self.index = IndexWriter(folder / INDEX_FILE)
+        self.index = IndexWriter(folder)
         self.dtype: np.dtype = np.dtype(np.uint8)
         self.offsets = [Offset(0, 0)]
         self.tokens = 0
@@ -91,15 +102,19 @@ class _StoreWriter:
         self.unscored = 0
         self.highest_id = 0
         self.is_all_plain = True
+        self.has_records = False
+        self._alters_text: bool | None = None
 
-    def add(self, pieces: list[Piece], tokens: np.ndarray) -> None:
+    def add(self, pieces: list[Piece], sides: Sides, tokens: np.ndarray, lengths: np.ndarray) -> None:
+        self.is_all_plain = self.is_all_plain and is_plain(pieces)
         encoded = in_utf8(pieces)
-        self.counter.add(pieces, encoded)
-        self.index.add(encoded)
+        text = self.counter.add(pieces, encoded)
+        entries = self._entries(pieces, sides, lengths)
+        self.index.add_entries(entries, encoded)
+        self.index.add_training_text(self._training_text(entries, text, tokens))
         self.dtype = _append(self.path, self.dtype, tokens)
 
         ids = tokens
-        self.is_all_plain = self.is_all_plain and is_plain(pieces)
         if not self.is_all_plain:
             self.unscored += int(np.count_nonzero(~is_scored(tokens)))
             ids = ids_of(tokens)
@@ -111,6 +126,46 @@ class _StoreWriter:
             self.text_bytes = self.counter.bytes_with_separators  # the tokens stand for exactly the text
         else:
             self.text_bytes += int(self.tokenizer.token_bytes.take(ids).sum())
+
+    def _entries(self, pieces: list[Piece], sides: Sides, lengths: np.ndarray) -> np.ndarray:
+        """Those of the pieces that are not empty."""
+        entries = np.zeros(len(pieces), ENTRY)
+        entries["start"] = self.tokens + lengths.cumsum() - lengths
+        entries["tokens"] = lengths
+        numbers = [number for number in sides if number < len(pieces)]
+        entries["side"][numbers] = [sides[number] for number in numbers]
+        if not self.is_all_plain:
+            entries["is_record"] = [is_record(piece) for piece in pieces]
+            entries["is_ids"] = [isinstance(piece.structure, TokenIds) for piece in pieces]
+            self.has_records = self.has_records or bool(entries["is_record"].any())
+        return entries[np.array([piece.text != "" for piece in pieces], bool)]
+
+    def _training_text(
+        self, entries: np.ndarray, text: bytes, tokens: np.ndarray
+    ) -> list[bytes | memoryview]:
+        """As the validation text will be spelt from its tokens, to be compared with it."""
+        is_trained = entries["side"] == Side.TRAINING
+        if len(entries) and self._does_alter(text):
+            spelt: list[bytes | memoryview] = []
+            columns = entries[is_trained][["start", "tokens", "is_ids", "ends_document"]]
+            for start, count, is_ids, ends_document in columns.tolist():
+                own = tokens[start - self.tokens :][:count]
+                spelt.append(text_of(own, self.tokenizer, is_ids) + BREAK * ends_document)  # type: ignore[arg-type]
+            return spelt
+        offsets = np.append(0, (entries["bytes"] + entries["ends_document"]).cumsum(dtype=np.int64))
+        edges = np.flatnonzero(np.diff(is_trained, prepend=False, append=False))
+        view = memoryview(text)
+        return [view[start:end] for start, end in offsets[edges].reshape(-1, 2).tolist()]
+
+    def _does_alter(self, text: bytes) -> bool:
+        """Whether the tokenizer gives another text back, as one that ignores case does."""
+        if self._alters_text is None:
+            self._alters_text = False
+            if isinstance(self.tokenizer, SubwordTokenizer):
+                start = text[:PROBED_BYTES].decode(errors="ignore").strip()
+                ids, _ = self.tokenizer.encode_batch([start])
+                self._alters_text = self.tokenizer.decode(ids).strip() != start
+        return self._alters_text
 
     def finish(self, source: Source) -> dict[str, Any]:
         if self.tokens == 0:
@@ -132,6 +187,7 @@ class _StoreWriter:
             "counts": asdict(self.counter.finish()),
             "offsets": [*self.offsets, Offset(self.tokens, self.text_bytes)],
             "unscored": self.unscored,
+            "has_records": self.has_records,
         }
 
 

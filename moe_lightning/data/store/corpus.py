@@ -1,24 +1,28 @@
 """A stored corpus: its tokenizer, and each source's training and validation tokens."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from moe_lightning.data.cache import fingerprint
-from moe_lightning.data.corpus import Corpus, Gather, Layout
-from moe_lightning.data.held_out import describe_few_files, warn_if_unrepresentative, warn_of_leak
+from moe_lightning.data.corpus import Corpus, Gather, Layout, Validation, describe_validation
+from moe_lightning.data.held_out.excerpts import TrainedText, ValidationText, bytes_to_compare
+from moe_lightning.data.packing import Rows
 from moe_lightning.data.previews import Preview, preview_sources
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.sources.mix import WeightedSource, list_sources
-from moe_lightning.data.sources.source import Source, SourceFile
+from moe_lightning.data.sources.mix import Listings, WeightedSource, list_sources
+from moe_lightning.data.sources.source import Source
 from moe_lightning.data.store.bpe import learn_bpe
 from moe_lightning.data.store.building import open_store
-from moe_lightning.data.store.overlap import describe_overlap, overlap
-from moe_lightning.data.store.tokens import Store, TokenRange
-from moe_lightning.data.store.topics import describe_other_topic, last_files
+from moe_lightning.data.store.index import Selection, Side, tokens_of_first_piece
+from moe_lightning.data.store.mixing import excluded_from_each
+from moe_lightning.data.store.sides import Division
+from moe_lightning.data.store.tokens import Store
+from moe_lightning.data.store.validation import HeldOut
+from moe_lightning.data.tokenize.marks import Tokens
 from moe_lightning.data.tokenize.tokenizers import CharTokenizer, Tokenizer
 from moe_lightning.data.vocabulary import ready_tokenizer
 from moe_lightning.data.windows import TrainingWindows, too_short
@@ -26,6 +30,7 @@ from moe_lightning.data.windows import TrainingWindows, too_short
 # Batches are drawn several at a time, since shuffling a thousand windows takes little longer than one.
 TOKENS_AT_ONCE = 1 << 17
 MAX_BATCHES_AT_ONCE = 32
+MEASURED_BYTES = 1 << 19  # of a source's validation text, where its overlap with training is only measured
 
 
 @dataclass(frozen=True)
@@ -33,9 +38,11 @@ class StoredSource:
     name: str
     share: float
     store: Store
-    val_store: Store | None  # None if the validation tokens are the end of `store`
-    train: TokenRange
-    validation: TokenRange
+    trained: Selection
+    train: Tokens
+    is_packed: bool
+    held_out: HeldOut  # in `store`, or in that of a validation source
+    validation: Validation
 
 
 class StoredCorpus(Corpus[int]):
@@ -44,19 +51,37 @@ class StoredCorpus(Corpus[int]):
     sources: Sequence[StoredSource]
 
     def __init__(
-        self, tokenizer: Tokenizer, sources: list[StoredSource], previews: list[Preview], val_overlap: float
+        self,
+        tokenizer: Tokenizer,
+        sources: list[StoredSource],
+        previews: list[Preview],
+        listings: Listings,
+        data_sha256: str,
     ) -> None:
-        self.tokenizer = tokenizer
-        self.sources = sources
-        self.previews = previews
-        self.val_overlap = val_overlap
-        self.leak = describe_overlap(val_overlap)
-        self.data_sha256 = _hash_of(sources)
+        super().__init__(tokenizer, sources, previews, listings)
+        self.data_sha256 = data_sha256
         self.train_tokens = sum(len(source.train) for source in sources)
+
+    def trained_text(self) -> list[TrainedText]:
+        return [source.trained for source in self.sources]
+
+    def held_out_text(self, source: int) -> Iterator[ValidationText]:
+        return self.sources[source].held_out.texts(MEASURED_BYTES)
+
+    def _first_piece(self, source: int) -> np.ndarray:
+        store = self.sources[source].store
+        return store.tokens[: tokens_of_first_piece(store.tokens.path.parent)]
+
+    def _first_tokens(self, source: int) -> Tokens:
+        return self.sources[source].store.tokens
+
+    def _pack_training(self, source: int, context_length: int) -> Rows | None:
+        stored = self.sources[source]
+        return Rows(stored.train, stored.trained.documents(), context_length) if stored.is_packed else None
 
     def check_length(self, context_length: int) -> None:
         for source in self.sources:
-            if len(source.train) <= context_length:
+            if len(source.train) <= (1 if source.is_packed else context_length):
                 raise too_short(source.name, context_length)
 
     def check_loaders(self, layout: Layout) -> None:
@@ -66,7 +91,10 @@ class StoredCorpus(Corpus[int]):
         return 0
 
     def batches(self, cursor: int, layout: Layout, worker: int) -> Iterator[tuple[np.ndarray, None]]:
-        tokens = [source.train for source in self.sources]
+        packed = self.training_rows(layout.context_length)
+        tokens = [
+            source.train if rows is None else rows for source, rows in zip(self.sources, packed, strict=True)
+        ]
         shares = [source.share for source in self.sources]
         windows = TrainingWindows(tokens, shares, layout.context_length, layout.seed)
         at_once = TOKENS_AT_ONCE // (layout.batch_size * layout.context_length)
@@ -92,16 +120,6 @@ class StoredCorpus(Corpus[int]):
         """A window's number holds for any layout, and it is `data_sha256` that tells of other text."""
 
 
-def _hash_of(sources: Sequence[StoredSource]) -> str:
-    """The hash of the documents. With several stores, it is the hash of their hashes."""
-    hashes = []
-    for source in sources:
-        hashes.append(source.store.counts.data_sha256)
-        if source.val_store is not None:
-            hashes.append(source.val_store.counts.data_sha256)
-    return hashes[0] if len(hashes) == 1 else fingerprint(hashes)
-
-
 def open_corpus(settings: DataSettings, tokenizer: Tokenizer | None = None) -> StoredCorpus:
     """Finds or builds the stores of all sources. A given tokenizer overrides the one in the settings."""
     mix = settings.weighted_sources()
@@ -115,24 +133,40 @@ def open_corpus(settings: DataSettings, tokenizer: Tokenizer | None = None) -> S
     # Characters are stored in an order of each store's own, so that one store serves any alphabet.
     separator = settings.separator_text
     store_tokenizer = None if isinstance(tokenizer, CharTokenizer) else tokenizer
-    stores = {
-        source: open_store(source, files, store_tokenizer, separator, settings.max_tokens)
-        for source, files in listings.items()
-    }
-    if tokenizer is None:
-        tokenizer = _char_tokenizer(stores.values(), separator)
-    stores = {source: store.in_vocabulary(tokenizer, separator) for source, store in stores.items()}
 
-    sources = []
-    for entry in mix:
-        source = _stored_source(entry, stores, settings.val_fraction, tokenizer)
-        if source.val_store is None and settings.val_fraction < 1:
-            _check_held_out_end(source, entry.source, listings[entry.source], settings)
-        sources.append(source)
+    def store_of(source: Source, division: Division) -> Store:
+        return open_store(source, listings[source], store_tokenizer, separator, settings.max_tokens, division)
+
+    sample = Division(settings.sample_seed, settings.val_fraction)
+    divisions = [sample if settings.is_sampled(entry) else Division() for entry in mix]
+    stores = [store_of(entry.source, division) for entry, division in zip(mix, divisions, strict=True)]
+    val_stores = [store_of(entry.validation, Division()) if entry.validation else None for entry in mix]
+    if tokenizer is None:
+        tokenizer = _char_tokenizer([*stores, *filter(None, val_stores)], separator)
+
+    parts = [
+        _split(entry, store, val_store, settings, tokenizer)
+        for entry, store, val_store in zip(mix, stores, val_stores, strict=True)
+    ]
+    samples = {
+        number: parts[number].held_out for number, entry in enumerate(mix) if settings.is_sampled(entry)
+    }
+    for number, excluded in excluded_from_each([part.trained for part in parts], samples).items():
+        store = store_of(mix[number].source, replace(divisions[number], excluded=excluded))
+        parts[number] = _split(mix[number], store, val_stores[number], settings, tokenizer)
+
+    trained = [part.trained for part in parts if part.trained.stop]
+    sources = [_stored_source(entry, part, trained, settings) for entry, part in zip(mix, parts, strict=True)]
+    in_order = [store for pair in zip(stores, val_stores, strict=True) for store in pair if store is not None]
     own_previews = [previews[entry.source] for entry in mix]
-    corpus = StoredCorpus(tokenizer, sources, own_previews, _val_overlap(sources, settings))
-    warn_of_leak(corpus.leak)
-    return corpus
+    return StoredCorpus(tokenizer, sources, own_previews, listings, _hash_of(in_order, settings))
+
+
+def _hash_of(stores: Sequence[Store], settings: DataSettings) -> str:
+    """The hash of the documents. With several stores, it is the hash of their hashes."""
+    is_legacy = settings.holdout == "legacy"
+    hashes = [store.counts.text_sha256 if is_legacy else store.counts.data_sha256 for store in stores]
+    return hashes[0] if len(hashes) == 1 else fingerprint(hashes)
 
 
 def _char_tokenizer(stores: Iterable[Store], separator: str | None) -> CharTokenizer:
@@ -142,39 +176,50 @@ def _char_tokenizer(stores: Iterable[Store], separator: str | None) -> CharToken
     return CharTokenizer("".join(sorted(characters)), eot=separator is None)
 
 
+class _Split(NamedTuple):
+    store: Store
+    trained: Selection
+    held_out: HeldOut
+
+
+def _split(
+    entry: WeightedSource, store: Store, val_store: Store | None, settings: DataSettings, tokenizer: Tokenizer
+) -> _Split:
+    store = store.in_vocabulary(tokenizer, settings.separator_text)
+    trained = store.side(Side.TRAINING)
+    if val_store is not None:
+        val_store = val_store.in_vocabulary(tokenizer, settings.separator_text)
+        return _Split(store, trained, HeldOut(val_store, val_store.side(Side.TRAINING), tokenizer))
+    if settings.is_sampled(entry):
+        return _Split(store, trained, HeldOut(store, store.side(Side.HELD_OUT), tokenizer))
+    cut = store.start_of_tail(settings.val_fraction, tokenizer)
+    if settings.packs(entry.source, store.has_records):
+        cut = trained.start_of_record_at(cut)
+    return _Split(store, replace(trained, stop=cut), HeldOut(store, replace(trained, start=cut), tokenizer))
+
+
 def _stored_source(
-    entry: WeightedSource, stores: Mapping[Source, Store], val_fraction: float, tokenizer: Tokenizer
+    entry: WeightedSource, split: _Split, trained: Sequence[Selection], settings: DataSettings
 ) -> StoredSource:
-    store = stores[entry.source]
-    if entry.validation is None:
-        train, validation = store.split(val_fraction, tokenizer)
-        return StoredSource(entry.name, entry.share, store, None, train, validation)
-    val_store = stores[entry.validation]
-    return StoredSource(entry.name, entry.share, store, val_store, store.tokens, val_store.tokens)
-
-
-def _check_held_out_end(
-    stored: StoredSource, source: Source, files: Sequence[SourceFile], settings: DataSettings
-) -> None:
-    finding = None
-    if settings.max_tokens is None:  # otherwise the store does not end in the last files
-        finding = describe_few_files(source, files, last_files(files, settings.val_fraction))
-    if finding is None:
-        finding = describe_other_topic(stored.train, stored.validation)
-    warn_if_unrepresentative(stored.name, finding, "Set --data.val_seed=0 for a sample of all")
-
-
-def _val_overlap(sources: Sequence[StoredSource], settings: DataSettings) -> float:
-    """This is over the whole mix, since one source's validation text may be in another source."""
-    separator_bytes = len((settings.separator_text or "").encode())
-    trained = []
-    validated = []
-    for source in sources:
-        if source.val_store is None:
-            train, validation = source.store.documents.split(settings.val_fraction, separator_bytes)
-        else:
-            train = source.store.documents
-            validation = source.val_store.documents
-        trained.append(train)
-        validated.append(validation)
-    return overlap(trained, validated)
+    """`trained` is over the whole mix, since one source's validation text may be in another source."""
+    held_out = split.held_out
+    is_packed = settings.packs(entry.validation or entry.source, held_out.store.has_records)
+    name = describe_validation(entry, settings)
+    if settings.holdout == "sample" and trained:
+        scored = held_out.scored(trained, bytes_to_compare(settings.val_tokens, entry.share))
+        validation = Validation(name, scored.tokens, scored.documents if is_packed else None, scored.left_out)
+    else:
+        tokens = held_out.store.tokens_of(held_out.selection)
+        documents = held_out.selection.documents() if is_packed else None
+        overlap = held_out.overlap(trained, MEASURED_BYTES) if trained else 0.0
+        validation = Validation(name, tokens, documents, overlap=overlap)
+    return StoredSource(
+        name=entry.name,
+        share=entry.share,
+        store=split.store,
+        trained=split.trained,
+        train=split.store.tokens_of(split.trained),
+        is_packed=settings.packs(entry.source, split.store.has_records),
+        held_out=held_out,
+        validation=validation,
+    )

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moe_lightning.data.store.counts import Counts
-from moe_lightning.data.store.overlap import DocumentRange
+from moe_lightning.data.store.index import Selection, Side, ends_of
 from moe_lightning.data.tokenize.encoding import no_end_of_text
 from moe_lightning.data.tokenize.marks import ids_of, translated
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import UserError
 
 TOKENS_FILE = "tokens.bin"
-INDEX_FILE = "documents.bin"
 
 
 class Offset(NamedTuple):
@@ -52,14 +51,47 @@ class TokenRange:
 
 
 @dataclass(frozen=True)
+class SelectedTokens:
+    """The tokens of one side of a store, as if nothing lay between them."""
+
+    whole: TokenRange
+    selection: Selection
+
+    def __len__(self) -> int:
+        return self.selection.tokens
+
+    def __getitem__(self, part: slice | np.ndarray) -> np.ndarray:
+        positions = np.arange(*part.indices(len(self))) if isinstance(part, slice) else part
+        run_starts, skipped = self._runs
+        return self.whole[positions + skipped[np.searchsorted(run_starts, positions, "right") - 1]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SelectedTokens, (self.whole, self.selection)
+
+    @cached_property
+    def _runs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each unbroken run begins among these tokens, and how many others lie before it."""
+        run_starts = []
+        skipped = []
+        taken = 0
+        for entries in self.selection.entries():
+            own_starts = taken + entries["tokens"].cumsum(dtype=np.int64) - entries["tokens"]
+            begins_run = entries["start"] != np.append(-1, ends_of(entries))[:-1]
+            run_starts.append(own_starts[begins_run])
+            skipped.append((entries["start"] - own_starts)[begins_run])
+            taken += int(entries["tokens"].sum())
+        return np.concatenate(run_starts), np.concatenate(skipped)
+
+
+@dataclass(frozen=True)
 class Store:
     name: str
     tokens: TokenRange
-    documents: DocumentRange
     counts: Counts
     offsets: list[Offset]  # at the start, about every million tokens, and at the end
     alphabet: str | None  # of a store of characters, in the order of their numbers
     unscored: int
+    has_records: bool
 
     @classmethod
     def from_entry(cls, name: str, folder: Path, content: dict[str, Any]) -> "Store":
@@ -68,12 +100,20 @@ class Store:
         return cls(
             name=name,
             tokens=TokenRange(folder / TOKENS_FILE, content["dtype"], 0, offsets[-1].tokens),
-            documents=DocumentRange(folder / INDEX_FILE, 0, counts.documents),
             counts=counts,
             offsets=offsets,
             alphabet=content["alphabet"],
             unscored=content["unscored"],
+            has_records=content["has_records"],
         )
+
+    def side(self, side: Side) -> Selection:
+        return Selection(self.tokens.path.parent, side, 0, len(self.tokens))
+
+    def tokens_of(self, selection: Selection) -> "TokenRange | SelectedTokens":
+        if selection.tokens == selection.stop - selection.start:
+            return replace(self.tokens, start=selection.start, stop=selection.stop)
+        return SelectedTokens(self.tokens, selection)
 
     def in_vocabulary(self, tokenizer: Tokenizer, separator: str | None) -> "Store":
         """A store of characters serves any character tokenizer that knows them, such as that of a mix."""
@@ -88,13 +128,12 @@ class Store:
         translation = np.array([tokenizer.eot_id or 0, *character_ids], tokenizer.dtype)
         return replace(self, tokens=replace(self.tokens, translation=translation))
 
-    def split(self, val_fraction: float, tokenizer: Tokenizer) -> tuple[TokenRange, TokenRange]:
-        """The training and validation parts. The cut is by bytes, so it is the same for all tokenizers."""
+    def start_of_tail(self, val_fraction: float, tokenizer: Tokenizer) -> int:
+        """The first token of the held-out end. The cut is by bytes, so it is the same for all tokenizers."""
         total_bytes = self.offsets[-1].text_bytes
         train_bytes = total_bytes - round(val_fraction * total_bytes)
         cut = self._tokens_within(train_bytes, tokenizer) if train_bytes else 0
-        cut = max(min(cut, len(self.tokens) - 2), 0)  # validation needs at least an input and a target
-        return replace(self.tokens, stop=cut), replace(self.tokens, start=cut)
+        return max(min(cut, len(self.tokens) - 2), 0)  # validation needs at least an input and a target
 
     def _tokens_within(self, text_bytes: int, tokenizer: Tokenizer) -> int:
         """How many tokens lie wholly within the first `text_bytes` bytes."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -11,13 +12,17 @@ import numpy as np
 
 from moe_lightning.data.cache import fingerprint
 from moe_lightning.data.corpus import Corpus, Gather, Layout
+from moe_lightning.data.held_out.cutting import is_record
+from moe_lightning.data.held_out.excerpts import TrainedText, ValidationText
+from moe_lightning.data.held_out.sample import read_ahead
+from moe_lightning.data.packing import Documents, Rows
 from moe_lightning.data.previews import Preview, preview_sources
 from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.sources.mix import list_sources
+from moe_lightning.data.sources.mix import Listings, list_sources
 from moe_lightning.data.sources.source import SourceFile
+from moe_lightning.data.stream.holding_out import TextInMemory, look_ahead, open_sources
 from moe_lightning.data.stream.lanes import State, lane_batches
-from moe_lightning.data.stream.leaks import check_held_out
-from moe_lightning.data.stream.source import StreamedSource, open_source
+from moe_lightning.data.stream.source import Position, SourceReader, StreamedSource
 from moe_lightning.data.stream.strands import Lane
 from moe_lightning.data.tokenize.encoding import Encoder
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
@@ -27,6 +32,9 @@ from moe_lightning.errors import UserError
 CURSOR_VERSION = 2
 DEFAULT_SHUFFLE_BUFFER = 1 << 22
 HEAD_BYTES = 1 << 16
+COUNTED_RECORDS = 500  # of those that are read ahead, to see how many are too long
+FIRST_CHARACTERS = 1 << 20  # in which a file of tokens must end a document
+COMPARED_CHARACTERS = 1 << 26  # of a stream's training text, where another text is looked for in it
 
 
 @dataclass(frozen=True)
@@ -51,17 +59,51 @@ class StreamedCorpus(Corpus[StreamCursor]):
         separator: str | None,
         sources: list[StreamedSource],
         previews: list[Preview],
-        leak: str | None,
+        listings: Listings,
     ) -> None:
-        self.tokenizer = tokenizer
         self.separator = separator
-        self.sources = sources
-        self.previews = previews
-        self.leak = leak
+        super().__init__(tokenizer, sources, previews, listings)
         # A stream has no hash of its text. But a cursor is surely wrong in files of other sizes, or in a
         # source that starts with other bytes.
         self.sizes_hash = fingerprint([[file.size for file in source.files] for source in sources])
         self.heads = [_hash_of_head(source.files[0]) for source in sources]
+
+    def trained_text(self) -> list[TrainedText] | None:
+        """A large stream would take too long to read."""
+        trained: list[TrainedText] = []
+        for source in self.sources:
+            if sum(file.size for file in source.files) > COMPARED_CHARACTERS:
+                return None
+            read = (piece for position, piece in source.reader.pieces(source.start) if position.token == 0)
+            pieces, is_all = read_ahead(read, COMPARED_CHARACTERS)
+            if not is_all:
+                return None
+            trained.append(TextInMemory(pieces))
+        return trained
+
+    def held_out_text(self, source: int) -> Sequence[ValidationText]:
+        return self.sources[source].held_out
+
+    def _first_piece(self, source: int) -> np.ndarray:
+        return self._first_tokens(source, characters=1)
+
+    def _first_tokens(self, source: int, characters: int = FIRST_CHARACTERS) -> np.ndarray:
+        streamed = self.sources[source]
+        whole = SourceReader(streamed.reader.source, streamed.files)
+        pieces, _ = read_ahead((piece for _, piece in whole.pieces(Position())), characters)
+        tokens, _ = Encoder(self.tokenizer, self.separator).encode(pieces)
+        return tokens
+
+    def _pack_training(self, source: int, context_length: int) -> Rows | None:
+        """These rows are not trained on. They tell how many records of the stream are too long."""
+        streamed = self.sources[source]
+        if not streamed.is_packed:
+            return None
+        ahead, _ = look_ahead(streamed.reader.source, streamed.files)
+        spread = ahead[:: math.ceil(len(ahead) / COUNTED_RECORDS)]
+        tokens, lengths = Encoder(self.tokenizer, self.separator).encode(spread)
+        documents = Documents(lengths.cumsum(), np.array([is_record(piece) for piece in spread]))
+        return Rows(tokens, documents, context_length)
 
     def check_length(self, context_length: int) -> None:
         encoder = Encoder(self.tokenizer, self.separator)
@@ -152,8 +194,6 @@ def open_stream(settings: DataSettings, tokenizer: Tokenizer | None = None) -> S
     mix = settings.weighted_sources()
     listings = list_sources(mix)
     previews = preview_sources(listings, use_cache=False)
-    encoder = Encoder(tokenizer, settings.separator_text)
-    sources = [open_source(entry, listings, settings, encoder) for entry in mix]
-    leak = check_held_out(mix, listings, sources)
+    sources = open_sources(mix, listings, settings, tokenizer)
     own_previews = [previews[entry.source] for entry in mix]
-    return StreamedCorpus(tokenizer, settings.separator_text, sources, own_previews, leak)
+    return StreamedCorpus(tokenizer, settings.separator_text, sources, own_previews, listings)

@@ -1,21 +1,22 @@
-"""A source that is read straight from its files: what is held out, and how the rest is shared out.
+"""A source that is read straight from its files, and how it is shared out.
 
 Each loader of each process is a *lane*. The lanes share a source out among themselves without talking to
 each other. `lanes.py` has the order in which each reads its share.
 """
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice, tee
 
 import numpy as np
 
+from moe_lightning.data.corpus import Validation
+from moe_lightning.data.held_out.cutting import is_record, without
+from moe_lightning.data.held_out.excerpts import ValidationText
+from moe_lightning.data.held_out.exclusion import Exclusion
 from moe_lightning.data.readers.documents import read_file
 from moe_lightning.data.readers.pieces import Piece
-from moe_lightning.data.settings import DataSettings
-from moe_lightning.data.sources.mix import Listings, WeightedSource
-from moe_lightning.data.sources.source import Source, SourceFile, no_text
+from moe_lightning.data.sources.source import Source, SourceFile
 from moe_lightning.data.tokenize.encoding import Encoder, in_batches
 from moe_lightning.data.windows import too_short
 from moe_lightning.errors import UserError
@@ -23,8 +24,6 @@ from moe_lightning.errors import UserError
 BATCH_CHARACTERS = 1 << 16
 # Lanes take whole files if their bytes then differ by at most this ratio. Otherwise they share out pieces.
 MAX_IMBALANCE = 1.05
-# This many times `val_tokens` are read of a validation source. Its windows spread over that, as in a store.
-VALIDATION_READ_FACTOR = 16
 
 
 @dataclass(frozen=True)
@@ -38,13 +37,14 @@ class Position:
 
 
 @dataclass(frozen=True)
-class StreamedSource:
-    name: str
-    share: float
+class SourceReader:
+    """Reads a source's training text."""
+
     source: Source
     files: Sequence[SourceFile]
-    start: Position  # of the first token that is not held out
-    validation: np.ndarray
+    start: Position = Position()  # of the first token that is not held out
+    exclusion: Exclusion | None = None
+    refuses_records: bool = False  # since the source is cut into windows
 
     def pieces(
         self, start: Position, order: Sequence[int | None] | None = None, reader: int = 0, readers: int = 1
@@ -65,15 +65,44 @@ class StreamedSource:
             if index == self.start.file:
                 first = max(first, (self.start.piece, self.start.token))
             first_piece, first_token = first
-            numbered = enumerate(read_file(self.source, self.files[index]))
-            for number, piece in islice(numbered, first_piece, None):
-                if not piece.text:
-                    continue
-                owner = assigned.index(min(assigned))
-                if owner == reader:
-                    token = first_token if number == first_piece else 0
-                    yield Position(file, number, token, tuple(assigned) if readers > 1 else ()), piece
-                assigned[owner] += len(piece.text)
+            previous = None
+            for number, piece in enumerate(read_file(self.source, self.files[index])):
+                if number >= first_piece and piece.text:
+                    owner = assigned.index(min(assigned))
+                    if owner == reader and (kept := self._for_training(piece, previous, index)).text:
+                        token = first_token if number == first_piece else 0
+                        yield Position(file, number, token, tuple(assigned) if readers > 1 else ()), kept
+                    assigned[owner] += len(piece.text)
+                previous = piece
+
+    def _for_training(self, piece: Piece, previous: Piece | None, file: int) -> Piece:
+        if self.refuses_records and is_record(piece):
+            raise UserError(
+                f"{self.files[file].path} holds chats or prompts, and {self.source.name} began as plain "
+                "text. Make them two sources of a mix, or use --data.stream=false"
+            )
+        if self.exclusion is not None and (spans := self.exclusion.spans(piece, previous)):
+            return without(piece, spans)
+        return piece
+
+
+@dataclass(frozen=True)
+class StreamedSource:
+    name: str
+    share: float
+    reader: SourceReader
+    is_packed: bool
+    validation: Validation
+    held_out: Sequence[ValidationText]
+    held_out_margin: int  # a lane with more bytes than this hardly misses what is held out
+
+    @property
+    def files(self) -> Sequence[SourceFile]:
+        return self.reader.files
+
+    @property
+    def start(self) -> Position:
+        return self.reader.start
 
     def file_owners(self, lanes: int) -> dict[int, int] | None:
         """The lane of each training file, if whole files share the source out evenly."""
@@ -84,21 +113,21 @@ class StreamedSource:
             owners[index] = lane
             lane_bytes[lane] += self.files[index].size
         # File sizes include the held-out part, so in a small corpus they overstate a lane's share.
-        is_large = min(lane_bytes) > 100 * len(self.validation)
+        is_large = min(lane_bytes) > self.held_out_margin
         is_even = max(lane_bytes) <= MAX_IMBALANCE * min(lane_bytes)
         return owners if is_large and is_even else None
 
     def check_length(self, encoder: Encoder, context_length: int) -> None:
         length = 0
-        for _, tokens in tokenized(self.pieces(self.start), encoder):
+        for _, _, tokens in tokenized(self.reader.pieces(self.start), encoder):
             length += len(tokens)
-            if length > context_length:
+            if length > context_length or self.is_packed:
                 return
         raise too_short(self.name, context_length)
 
     def check_lanes(self, lanes: int) -> None:
         """Every process makes this check, so that none waits for another that has nothing to read."""
-        first_pieces = list(islice(self.pieces(self.start), lanes))
+        first_pieces = list(islice(self.reader.pieces(self.start), lanes))
         if len(first_pieces) < lanes:
             raise UserError(
                 f"{self.name} is too small to stream to {lanes} loaders once its validation part is held "
@@ -106,66 +135,18 @@ class StreamedSource:
             )
 
 
+def encoded(pieces: Iterable[Piece], encoder: Encoder) -> Iterator[tuple[Piece, np.ndarray]]:
+    """Each piece with its tokens."""
+    for batch in in_batches(pieces, BATCH_CHARACTERS):
+        tokens, lengths = encoder.encode(batch)
+        yield from zip(batch, np.split(tokens, lengths.cumsum()[:-1]), strict=True)
+
+
 def tokenized(
     pieces: Iterator[tuple[Position, Piece]], encoder: Encoder
-) -> Iterator[tuple[Position, np.ndarray]]:
-    """Each piece's tokens, from its position on."""
+) -> Iterator[tuple[Position, Piece, np.ndarray]]:
+    """Each piece with its tokens from its position on."""
     for_positions, for_encoding = tee(pieces)
-    for batch in in_batches((piece for _, piece in for_encoding), BATCH_CHARACTERS):
-        tokens, lengths = encoder.encode(batch)
-        for piece_tokens in np.split(tokens, lengths.cumsum()[:-1]):
-            position, _ = next(for_positions)
-            yield position, piece_tokens[position.token :]
-
-
-def open_source(
-    entry: WeightedSource, listings: Listings, settings: DataSettings, encoder: Encoder
-) -> StreamedSource:
-    """Reads just enough to know the source's validation tokens."""
-
-    def with_nothing_held_out(source: Source) -> StreamedSource:
-        return StreamedSource(entry.name, entry.share, source, listings[source], Position(), np.empty(0))
-
-    wanted = math.inf
-    if settings.val_tokens is not None:
-        wanted = max(round(settings.val_tokens * entry.share), 1) + 1  # the first token is no target
-    train = with_nothing_held_out(entry.source)
-    if entry.validation is not None:
-        whole = with_nothing_held_out(entry.validation)
-        validation, _ = _hold_out_start(whole, encoder, wanted * VALIDATION_READ_FACTOR, max_fraction=1)
-        return replace(train, validation=validation)
-    if settings.val_tokens is None and settings.val_fraction < 1:
-        raise UserError(
-            "a stream's length is unknown, so a fraction of it cannot be held out. "
-            "Set data.val_tokens, or data.val_source"
-        )
-    validation, start = _hold_out_start(train, encoder, wanted, settings.val_fraction)
-    return replace(train, start=start, validation=validation)
-
-
-def _hold_out_start(
-    stream: StreamedSource, encoder: Encoder, wanted: float, max_fraction: float
-) -> tuple[np.ndarray, Position]:
-    """The first `wanted` tokens, but at most `max_fraction` of all, and where training may begin."""
-    positions = []
-    pieces = []
-    tokens_read = 0
-    for position, tokens in tokenized(stream.pieces(Position()), encoder):
-        positions.append(position)
-        pieces.append(tokens)
-        tokens_read += len(tokens)
-        if tokens_read * max_fraction >= wanted:
-            break
-    if tokens_read == 0:
-        raise no_text(stream.source)
-    held_out = int(min(wanted, tokens_read * max_fraction))
-    held_out = min(max(held_out, 2), tokens_read)
-    validation = np.concatenate(pieces)[:held_out]
-
-    ends = np.cumsum([len(tokens) for tokens in pieces])
-    last = int(np.searchsorted(ends, held_out))
-    # The rest of the last piece is not trained on either, unless that is most of the text.
-    if ends[last] == held_out or ends[last] <= min(2 * held_out, tokens_read - 1):
-        return validation, replace(positions[last], piece=positions[last].piece + 1)
-    start_of_last = int(ends[last]) - len(pieces[last])
-    return validation, replace(positions[last], token=held_out - start_of_last)
+    for piece, tokens in encoded((piece for _, piece in for_encoding), encoder):
+        position, _ = next(for_positions)
+        yield position, piece, tokens[position.token :]

@@ -1,18 +1,20 @@
 """How a lane reads its share of one source: in a few *strands*, which it has open at the same time.
 
 On each pass over the source, the lane deals its files to its strands in a seeded order. A strand reads its
-files end to end, and cuts their tokens into windows.
+files end to end, and cuts their tokens into windows or packs their records into rows.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from moe_lightning.data.held_out.cutting import is_record
+from moe_lightning.data.packing import joined, padded, parts_that_fit
 from moe_lightning.data.stream.source import Position, StreamedSource, tokenized
 from moe_lightning.data.tokenize.encoding import Encoder
-from moe_lightning.data.tokenize.marks import AFTER_GAP, MARKED_DTYPE
+from moe_lightning.data.tokenize.marks import MARKED_DTYPE, STARTS_DOCUMENT
 from moe_lightning.data.windows import random_bits
 from moe_lightning.seeding import derive_seed
 
@@ -93,11 +95,15 @@ class LaneShare:
         strand_in_file = strand // self.open_files
         reader = strand_in_file * self.lanes_per_file + turn % self.lanes_per_file
         readers = self.strands_per_file * self.lanes_per_file
-        pieces = self.source.pieces(start, self.file_order(pass_number, strand), reader, readers)
-        for position, tokens in tokenized(pieces, self.lane.encoder):
+        pieces = self.source.reader.pieces(start, self.file_order(pass_number, strand), reader, readers)
+        for position, piece, tokens in tokenized(pieces, self.lane.encoder):
+            if self.source.is_packed:
+                for first, length in parts_that_fit(tokens, is_record(piece), self.lane.context_length + 1):
+                    yield replace(position, token=position.token + first), tokens[first : first + length]
+                continue
             if readers > 1 and position.token == 0:
                 tokens = tokens.astype(MARKED_DTYPE)
-                tokens[:1] |= AFTER_GAP
+                tokens[:1] |= STARTS_DOCUMENT
             yield position, tokens
 
 
@@ -126,11 +132,14 @@ class Strand:
         self.used = 0  # tokens of the first waiting piece
 
     def next_window(self, last_pass: int) -> np.ndarray | None:
-        """The next `context_length + 1` tokens, or None if `last_pass` ends first.
+        """The next `context_length + 1` tokens, or None if `last_pass` ends first."""
+        width = self.share.lane.context_length + 1
+        if self.share.source.is_packed:
+            return self._next_row(width, last_pass)
+        return self._next_cut(width, last_pass)
 
-        The last token of a window is also the first of the next.
-        """
-        wanted = self.share.lane.context_length + 1
+    def _read_until(self, wanted: int, last_pass: int) -> int:
+        """Lets pieces wait until they have so many tokens, or `last_pass` ends. Returns their tokens."""
         available = sum(len(piece.tokens) for piece in self.waiting) - self.used
         while available < wanted:
             found = next(self.unread, None)
@@ -143,7 +152,22 @@ class Strand:
                 self.state_before_reading = [self.pass_number]
                 self.unread = self.share.read(self.pass_number, self.number, None)
             else:
-                return None
+                break
+        return available
+
+    def _next_row(self, width: int, last_pass: int) -> np.ndarray | None:
+        """The first record that does not fit begins the next row."""
+        if self._read_until(width + 1, last_pass) <= width:
+            return None
+        *row, first_of_next = self.waiting
+        self.waiting = [first_of_next]
+        return padded(joined([piece.tokens for piece in row]), width)
+
+    def _next_cut(self, wanted: int, last_pass: int) -> np.ndarray | None:
+        """The last token of a window is also the first of the next."""
+        available = self._read_until(wanted, last_pass)
+        if available < wanted:
+            return None
         last = self.waiting[-1]
         end_in_last = len(last.tokens) - (available - wanted)
         parts = [piece.tokens for piece in self.waiting]

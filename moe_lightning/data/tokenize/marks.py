@@ -4,14 +4,26 @@ They lie there so that they pass through stores, streams and windows together wi
 `data`, "tokens" may carry marks and "ids" never do. Plain text in a store has no marks.
 """
 
+from typing import Any, Protocol
+
 import numpy as np
 
 MARKED_DTYPE = np.dtype("<u4")
 UNSCORED = 1 << 31  # the token is an input, but not a target
-INSIDE_DOCUMENT = 1 << 30  # an end-of-text token that ends only a turn of a chat
-AFTER_GAP = 1 << 29  # what came before the token in its file may have gone to another loader
-ID_BITS = AFTER_GAP - 1
+INSIDE_DOCUMENT = 1 << 30  # the token ends no document, even if it is the end-of-text token
+STARTS_DOCUMENT = 1 << 29  # it begins a packed record, or what came before it went to another loader
+PADDING = 1 << 28  # it fills a row of packed records
+ID_BITS = PADDING - 1
 IGNORED_TARGET = -100
+NO_TOKEN = -1  # as a `document_end`, it lets only marks begin a document
+
+
+class Tokens(Protocol):
+    """An array of tokens, or a part of a store."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: Any, /) -> np.ndarray: ...
 
 
 def _can_hold_marks(tokens: np.ndarray) -> bool:
@@ -51,7 +63,7 @@ def inputs_and_targets(windows: np.ndarray, document_end: int | None = None) -> 
     batch = {"input_ids": ids[..., :-1].copy(), "targets": targets[..., 1:].copy()}
     if document_end is not None:
         ends_document = (ids == document_end) & ((windows & INSIDE_DOCUMENT) == 0)
-        follows_gap = (windows & AFTER_GAP) != 0
-        starts_document = ends_document[..., :-2] | follows_gap[..., 1:-1]  # of each input but the first
+        is_marked = (windows & STARTS_DOCUMENT) != 0
+        starts_document = ends_document[..., :-2] | is_marked[..., 1:-1]  # of each input but the first
         batch["document_ids"] = np.insert(starts_document, 0, False, axis=-1).cumsum(-1)
     return batch

@@ -20,6 +20,7 @@ Plain = dict[str, Any]
 # In version 1 of a run folder, config.yaml began with these two comments, and there was no record.json.
 _CONFIG_HEADER = "# moe_lightning run, format version"
 _WRITTEN_IN = "# written in "
+_EARLIER_DATA_DEFAULTS = {"holdout": "tail", "loss_on": "all", "document_mask": False}
 
 
 def require_readable(version: int, newest: int, path: Path) -> None:
@@ -64,7 +65,7 @@ def _without_removed_settings(values: Plain) -> Plain:
 
 def _stored_config(values: Plain) -> Plain:
     """The settings that a run, a checkpoint or a study of release 0.1.0 or 0.2.0 holds."""
-    return _with_named_precision(_without_removed_settings(values))
+    return _with_its_split(_with_named_precision(_without_removed_settings(values)))
 
 
 def _with_named_precision(values: Plain) -> Plain:
@@ -73,6 +74,23 @@ def _with_named_precision(values: Plain) -> Plain:
         return values
     precision = TrainerConfig(precision=values["trainer"].get("precision")).precision_name
     return {**values, "trainer": {**values["trainer"], "precision": precision}}
+
+
+def _with_its_split(values: Plain) -> Plain:
+    data = values.get("data")
+    if not isinstance(data, dict) or "val_fraction" not in data:  # it is imported, or has data of its own
+        return values
+    return {**values, "data": {**_EARLIER_DATA_DEFAULTS, "holdout": _holdout(data), **data}}
+
+
+def _holdout(data: Plain) -> str:
+    """`tail` does as those releases did, unless it finds parts in a glob or a list, or packs records."""
+    sources = json.dumps(data.get("source")) + json.dumps(data.get("val_source"))
+    has_glob_or_list = re.search(r"[*?[]", sources) is not None
+    scores_answers = data.get("loss_on") == "answers" or '"loss_on": "answers"' in sources
+    if has_glob_or_list or scores_answers or data.get("document_mask") or data.get("val_seed") is not None:
+        return "legacy"
+    return "tail"
 
 
 def record_of_folder(folder: Path) -> Plain | None:
@@ -131,6 +149,9 @@ def _record(config: Plain, tokenizer: Plain | None, data_sha256: str | None, win
         known = ["seed_everything"] if "seed_everything" in config else []
         known += [f"model.{name}" for name in config["model"]]
         known += ["data"] if "data" in config else []
+        if "data" not in config:  # whatever its text was, the end of it was held out
+            config = {**config, "data": dict(_EARLIER_DATA_DEFAULTS)}
+            known += [f"data.{name}" for name in _EARLIER_DATA_DEFAULTS]
     origin = None
     if config.get("init_from"):
         origin = {"verb": "init_from", "source": config["init_from"], "step": 0, "record": None}

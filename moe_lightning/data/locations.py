@@ -2,14 +2,17 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.sources.formats import indexed_file
 from moe_lightning.data.sources.source import BUILT_IN
+from moe_lightning.setting import is_path
 
-PATH_SETTINGS = ("source", "val_source", "tokenizer")
+PATH_SETTINGS = tuple(each.name for each in fields(DataSettings) if is_path(each))
 NEVER_PATHS = ("", BUILT_IN, "char", "byte", "bpe")
 
 
@@ -53,10 +56,3 @@ def map_paths(settings: Mapping[str, Any], change: Callable[[str], str]) -> dict
         return source
 
     return {key: changed(value) if key in PATH_SETTINGS else value for key, value in settings.items()}
-
-
-def matches(pattern: Path) -> Iterator[Path]:
-    """What a glob matches. A folder that exists stands for itself, though its name may hold brackets."""
-    folder = next((parent for parent in pattern.parents if parent.is_dir()), Path())
-    rest = str(pattern).removeprefix(os.path.join(folder, ""))
-    return (folder / name for name in glob.iglob(rest, root_dir=folder, recursive=True))
