@@ -241,7 +241,8 @@ def tensor(data, *, device=None, plain=torch.tensor, **kwargs):
 
 def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
     """Without a mask or dropout it is one kernel that stores no scores, as FlashAttention is."""
-    if isinstance(q, DeviceTensor) and attn_mask is None and not dropout_p and q.ndim == 4:
+    fits_kernel = q.ndim == 4 and q.shape[-1] == v.shape[-1]
+    if isinstance(q, DeviceTensor) and attn_mask is None and not dropout_p and fits_kernel:
         fused = aten._scaled_dot_product_flash_attention_for_cpu
         if torch.is_autocast_enabled(NAME):
             fused = under_autocast(fused)

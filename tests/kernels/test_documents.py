@@ -98,6 +98,21 @@ def test_a_compiled_block_does_not_compile_again_for_other_documents():
     assert 0 < frames[0] == frames[-1]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_under_autocast_it_stays_near_the_reference(each_kernel_set, device, dtype):
+    ids = torch.randint(30, (3, 100), generator=torch.Generator().manual_seed(0)).to(device)
+    document_ids = draw_documents(random.Random(0), 3, 100).to(device)
+    reference = build("reference", head_dim=16, n_kv_heads=2).to(device)
+    logits, gradients = logits_and_gradients(reference, reference(ids, document_ids=document_ids).logits)
+    model = build(head_dim=16, n_kv_heads=2).to(device)
+    with torch.autocast(device, dtype):
+        found = model(ids, document_ids=document_ids).logits.float()
+    found, found_gradients = logits_and_gradients(model, found)
+    for actual, expected in zip([found, *found_gradients], [logits, *gradients], strict=True):
+        assert (actual - expected).norm() < 0.03 * expected.norm()
+
+
 def costs_of_a_step(contexts):
     from tests.pretend_device import LARGEST, WAITS
 
