@@ -61,8 +61,9 @@ bench-gpu: test-gpu
 	$(MOE) bench --model.backend=triton --parts layer step
 
 # Installs nothing. It runs in PYTHON if that is given, or else in .venv if there is one.
+# All parts take at most 25 minutes, and one at most ten: make gpu-report PART=bench
 gpu-report:
-	@$(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)) $(PYTHON)) benchmarks/gpu_report.py $(ARGS)
+	@$(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)) $(PYTHON)) benchmarks/gpu_report.py $(if $(PART),--parts $(PART)) $(ARGS)
 
 bench-data: $(READY)
 	$(BIN)/python benchmarks/data.py speed subwords memory loader mask

@@ -1,7 +1,7 @@
-"""Runs the GPU tests, the benchmark and the stories_top1 recipe, and writes one file of results.
+"""Checks and times this package on a GPU, most important parts first, and writes one file of results.
 
-It uses this Python as it is, and no network. Each part gets ten minutes, and a failure in one does not
-stop the others. Any other flag, such as --data.source, goes to the recipe's `fit`.
+It uses this Python as it is, and no network. It ends within 25 minutes, and with one part within ten. A
+failure in one part stops no other. Any other flag, such as --data.source, goes to each `fit` and `compare`.
 """
 
 import argparse
@@ -17,58 +17,47 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-STORIES = Path("TinyStories_all_data.tar.gz")
-SECONDS = 600  # for each part
 LOG_CHARACTERS = 20_000
-SMALL_BENCH = ["--shapes", "64,32,4,2,1", "--repeats=1"]
-SMALL_RECIPE = [
-    "--model.arch.n_layers=1",
-    "--data.batch_size=2",
-    "--data.val_tokens=512",
-    "--trainer.max_steps=2",
-    "--monitor.sample_tokens=2",
-    "--monitor.probe_tokens=256",
-]
-MACHINE = """
-import json, platform, torch
-cards = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-print(json.dumps({"python": platform.python_version(), "torch": torch.__version__, "gpus": cards}))
-"""
+
+# The parts in their order, with the seconds set aside for each. Time that one leaves goes to the next.
+SET_ASIDE = {
+    "continued": 120,
+    "reference": 120,
+    "bench": 330,
+    "compare": 270,
+    "recipe": 240,
+    "triton": 150,
+    "tests": 180,
+}
+MACHINE_SECONDS = 60
+MOST_SECONDS = 520  # of one part
+TOTAL_SECONDS = MACHINE_SECONDS + sum(SET_ASIDE.values())
 
 
-def commands(small: bool, recipe_flags: list[str], run: Path) -> dict[str, list[str]]:
-    """Python's arguments for each part."""
-    tests = [str(path) for path in sorted(ROOT.glob("tests/*/test_*.py")) if "mark.gpu" in path.read_text()]
-    bench = ["-m", "moe_lightning", "bench", "--json"]
-    fit = ["-m", "moe_lightning", "fit", "--config=stories_top1", f"--run_dir={run}"]
-    fit += ["--trainer.max_time=00:00:08:00"]  # so that a slow card still reports how far it got
-    if not STORIES.exists():
-        fit.append("--data.source=python-stdlib")
-    if small:
-        bench += SMALL_BENCH
-        fit += SMALL_RECIPE
-    return {
-        "machine": ["-c", MACHINE],
-        "tests": ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors", *tests],
-        "bench": bench,
-        "triton": [*bench, "--model.backend=triton", "--parts", "layer", "step"],
-        "recipe": [*fit, *recipe_flags],
-    }
+def time_limit(later_parts: list[str], elapsed: float) -> float:
+    """For the part that starts now."""
+    return min(MOST_SECONDS, TOTAL_SECONDS - elapsed - sum(SET_ASIDE[name] for name in later_parts))
 
 
-def run_part(arguments: list[str], seconds: float = SECONDS) -> dict[str, Any]:
-    """Run Python with these arguments. What it prints is the part's result if it is JSON, or else its log."""
+def command(name: str, findings: Path, seconds: float, small: bool, fit_flags: list[str]) -> list[str]:
+    """Python's arguments for a part."""
+    size = "small" if small else "full"
+    return [str(ROOT / "benchmarks/gpu_parts.py"), name, str(findings), str(seconds), size, *fit_flags]
+
+
+def run_process(arguments: list[str], seconds: float) -> tuple[str, str]:
+    """Run Python with these arguments. Returns how it ended, and what it printed."""
     python_path = [str(ROOT)]
     if os.environ.get("PYTHONPATH"):
         python_path.append(os.environ["PYTHONPATH"])
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(python_path)}
-    start = time.monotonic()
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as out,
-        tempfile.TemporaryFile("w+", errors="replace") as err,
-    ):
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
-            [sys.executable, *arguments], stdout=out, stderr=err, env=environment, start_new_session=True
+            [sys.executable, "-u", *arguments],
+            stdout=log,
+            stderr=log,
+            env=environment,
+            start_new_session=True,
         )
         try:
             status = "ok" if process.wait(seconds) == 0 else "failed"
@@ -79,54 +68,74 @@ def run_part(arguments: list[str], seconds: float = SECONDS) -> dict[str, Any]:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        out.seek(0)
-        err.seek(0)
-        printed = out.read()
-        log = err.read()
-    try:
-        result = json.loads(printed)
-    except ValueError:
-        result = None
-        log += printed
+        log.seek(0)
+        return status, log.read()
+
+
+def run_part(name: str, seconds: float, small: bool, fit_flags: list[str]) -> dict[str, Any]:
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        file = Path(scratch, "findings.jsonl")
+        file.touch()
+        status, log = run_process(command(name, file, seconds, small, fit_flags), seconds)
+        *whole_lines, _unfinished = file.read_text().split("\n")
+    findings = [json.loads(line) for line in whole_lines]
+    if status == "ok" and not all(finding.get("ok", True) for finding in findings):
+        status = "failed"
     return {
         "status": status,
         "seconds": round(time.monotonic() - start),
-        "arguments": arguments,
-        "result": result,
+        "small": small,
+        "findings": findings,
         "log": log[-LOG_CHARACTERS:].splitlines(),
     }
 
 
-def has_gpu(report: dict[str, Any]) -> bool:
-    machine = report["machine"]["result"]
-    return machine is not None and bool(machine["gpus"])
+def earlier_parts(output: Path, machine: dict[str, Any]) -> dict[str, Any]:
+    """What earlier commands have found on this same machine, so that the parts can run one by one."""
+    try:
+        report = json.loads(output.read_text())
+        return report if report["machine"]["findings"] == machine["findings"] else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def write(report: dict[str, Any], output: Path) -> None:
+    """A report that is killed meanwhile keeps its earlier file."""
+    unfinished = output.with_name(f"{output.name}.new")
+    unfinished.write_text(json.dumps(report, indent=1) + "\n")
+    unfinished.replace(output)
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parts = ["tests", "bench", "triton", "recipe"]
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="The parts to run.")
+    parser.add_argument("--parts", nargs="+", choices=SET_ASIDE, default=SET_ASIDE, help="The parts to run.")
     parser.add_argument("--small", action="store_true", help="Use tiny models, to try out the report itself.")
     parser.add_argument("--output", type=Path, default=Path("gpu-report.json"), help="The file to write.")
-    flags, recipe_flags = parser.parse_known_args(argv)
-    report: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        run = Path(scratch, "run")
-        arguments = commands(flags.small, recipe_flags, run)
-        for name in ["machine", *flags.parts]:
-            part = run_part(arguments[name])
-            report[name] = part
-            if name == "recipe" and part["status"] == "ok":
-                part["result"] = json.loads((run / "summary.json").read_text())
-                if part["result"]["stopped"]:
-                    part["status"] = "out of time"
-            if part["status"] == "ok" and not has_gpu(report):
-                part["status"] = "no GPU"
-            flags.output.write_text(json.dumps(report, indent=1) + "\n")
-            print(f"{name:<8} {part['status']}, {part['seconds']} s", flush=True)
-    print(f"results  {flags.output}")
-    all_ok = all(part["status"] == "ok" for part in report.values())
-    return 0 if all_ok else 1
+    flags, fit_flags = parser.parse_known_args(argv)
+    start = time.monotonic()
+    machine = run_part("machine", MACHINE_SECONDS, flags.small, [])
+    report = earlier_parts(flags.output, machine) | {"machine": machine}
+    write(report, flags.output)
+    if machine["status"] != "ok":
+        print(f"this Python cannot start the package ({machine['status']}):", *machine["log"][-5:], sep="\n")
+        return 1
+    (found,) = machine["findings"]
+    if not found["gpus"] and not flags.small:
+        print(f"There is no GPU: {found['fault'] or 'torch sees none'}. --small tries the report on the CPU.")
+        return 1
+
+    names = [name for name in SET_ASIDE if name in flags.parts]
+    for index, name in enumerate(names):
+        seconds = time_limit(names[index + 1 :], time.monotonic() - start)
+        part = run_part(name, seconds, flags.small, fit_flags)
+        if part["status"] == "ok" and not found["gpus"]:
+            part["status"] = "no GPU"
+        report[name] = part
+        write(report, flags.output)
+        print(f"{name:<10} {part['status']}, {part['seconds']} s", flush=True)
+    print(f"results    {flags.output}")
+    return 0 if all(report[name]["status"] == "ok" for name in names) else 1
 
 
 if __name__ == "__main__":

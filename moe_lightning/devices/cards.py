@@ -148,10 +148,11 @@ def gpu_fault() -> str | None:
     return missing_kernels()
 
 
-def resolve_device(name: str) -> str:
+def resolve_device(name: str, wants_several: bool = False) -> str:
     """`auto` is a CUDA card that works, or else the CPU. `backends.advice` says why not Apple's GPU.
 
     A process that was given a card never falls back to the CPU, since nobody may be there to read a warning.
+    Nor does one that `wants_several` devices on a machine whose cards do not work.
     """
     kind = name.partition(":")[0]
     if kind not in ("auto", "gpu", "cuda"):
@@ -163,7 +164,7 @@ def resolve_device(name: str) -> str:
     if kind == "gpu" and fault is None and torch.backends.mps.is_available():
         return name
     cause = fault or "torch finds no CUDA card. Check the driver with nvidia-smi"
-    if kind != "auto":
+    if kind != "auto" or (fault and wants_several):
         raise UserError(f"{cause}. {ON_THE_CPU}")
     variable = card_variable()
     if variable is not None:

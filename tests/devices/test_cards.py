@@ -212,6 +212,8 @@ def test_a_torch_without_cuda_beside_a_card_is_one_line_with_the_cure(
         assert cards.resolve_device("auto") == "cpu"
     with pytest.raises(UserError, match=said):
         cards.resolve_device("cuda")
+    with pytest.raises(UserError, match=said):
+        RunSetup.from_argv(["--trainer.strategy=ddp"]).build_trainer()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the user has hidden it
     assert cards.resolve_device("auto") == "cpu"
 

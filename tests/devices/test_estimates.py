@@ -31,7 +31,7 @@ class Held(NamedTuple):
     router_dtypes: set[torch.dtype]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def as_on_a_card(monkeypatch):
     """Eight processes, torch's own operators, and chunks of the loss that a small model reaches."""
     monkeypatch.setattr(library, "LIBRARY", None)
@@ -89,7 +89,7 @@ def measure(setup):
     return Held(peak, kept, sum(weight.numel() for weight in module.model.parameters()), router_dtypes)
 
 
-def test_fsdp2_in_mixed_precision_keeps_no_copy_of_the_model_and_routes_in_float32():
+def test_fsdp2_in_mixed_precision_keeps_no_copy_of_the_model_and_routes_in_float32(as_on_a_card):
     held = measure(set_up(*FSDP, MIXED))
     assert held.kept_for_backward / held.parameters < 0.5  # in bytes. A copy in bfloat16 would add 2
     assert held.router_dtypes == {torch.float32}
@@ -108,7 +108,7 @@ def test_fsdp2_in_mixed_precision_keeps_no_copy_of_the_model_and_routes_in_float
     ],
     ids=lambda flags: " ".join(flag.rpartition(".")[2] for flag in flags),
 )
-def test_describe_is_within_a_tenth_of_what_a_process_holds(flags):
+def test_describe_is_within_a_tenth_of_what_a_process_holds(as_on_a_card, flags):
     setup = set_up(*flags)
     needs = describe_job(setup).needs
     held = measure(setup)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from moe_lightning import cli
+from moe_lightning import Architecture, CausalLM, MoEConfig, cli
 from moe_lightning.devices import rates
 from moe_lightning.training.monitor import speed
 from tests.readers import curve, summary
@@ -85,3 +85,30 @@ def test_on_a_card_only_a_logged_step_waits_and_small_steps_are_called_launch_bo
     assert sum(logged.values()) <= 4, logged  # the losses, the usage, and two norms of gradients
     assert result["launch_bound"] and result["filling_batch_size"] > 4
     assert speed.how_to_fill(result) in outcome.out
+
+
+def estimated_and_counted_launches():
+    """With LayerNorm, since the stand-in takes RMSNorm apart where CUDA has one kernel."""
+    from tests.pretend_device import LAUNCHES
+
+    pairs = []
+    ids = torch.arange(128).view(4, 32).to("pretend")
+    for moe, layers, backend in [
+        (None, 1, "dense"),
+        (None, 3, "dense"),
+        (MoEConfig(8), 2, "sorted"),
+        (MoEConfig(32), 1, "sorted"),
+    ]:
+        arch = Architecture(vocab_size=128, d_model=16, n_layers=layers, norm="layernorm", moe=moe)
+        model = CausalLM(arch, seed=0).to("pretend")
+        LAUNCHES.clear()
+        with torch.autocast("pretend", torch.bfloat16):
+            loss = model(ids, targets=ids).loss
+        loss.backward()
+        pairs.append((speed.count_launches(model, backend), LAUNCHES.total()))
+    return pairs
+
+
+def test_the_launches_of_a_micro_batch_are_within_a_third_of_those_on_the_stand_in(on_device):
+    for estimated, counted in on_device(estimated_and_counted_launches).value:
+        assert estimated == pytest.approx(counted, rel=1 / 3)

@@ -48,7 +48,7 @@ def trainer_overrides(config: RunConfig, own_callbacks: Any, own_plugins: Any) -
     if trainer.logger in (None, True):  # the run folder's logger is added once there is a folder
         overrides["logger"] = False
     if isinstance(trainer.accelerator, str):
-        overrides["accelerator"] = resolve_device(trainer.accelerator)
+        overrides["accelerator"] = resolve_device(trainer.accelerator, wants_several="strategy" in overrides)
     plugins = _as_list(own_plugins)
     if is_alone_in_allocation() and not any(isinstance(each, ClusterEnvironment) for each in plugins):
         plugins.append(LightningEnvironment())

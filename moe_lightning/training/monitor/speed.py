@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 
 from moe_lightning.devices.rates import launch_seconds, matmul_rate
 from moe_lightning.kernels.precision import product_dtype
-from moe_lightning.model.accounting import measure
+from moe_lightning.model.accounting import measure_model
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.training.clock import TrainingClock
 from moe_lightning.training.monitor.step_report import StepReport
@@ -37,7 +37,7 @@ def device_rate(trainer: Trainer, model: CausalLM) -> float:
 
 @functools.cache
 def _brief_rate(device: torch.device, dtype: torch.dtype, threads: int) -> float:
-    rate = matmul_rate(device, dtype, seconds=0.001, repeats=4)
+    rate = matmul_rate(device, dtype, seconds=0.001, repeats=3)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)  # those matrices may be larger than a small run
     return rate
@@ -49,9 +49,8 @@ class Speedometer:
     def __init__(self, trainer: Trainer, model: CausalLM, clock: TrainingClock) -> None:
         self._clock = clock
         self._peak = device_rate(trainer, model) * trainer.world_size
-        arch = model.arch
-        self._fixed_flops = measure(arch, experts_per_token=0).flops_per_token
-        self._flops_per_expert = measure(arch, experts_per_token=1).flops_per_token - self._fixed_flops
+        self._fixed_flops = measure_model(model, experts_per_token=0).flops_per_token
+        self._flops_per_expert = measure_model(model, experts_per_token=1).flops_per_token - self._fixed_flops
         self._mark(trainer.global_step)
 
     def _mark(self, step: int) -> None:
