@@ -20,6 +20,7 @@ _HOMES = {
     "PartsConfig": "model.part_settings",
     "MoELayer": "model.moe",
     "Router": "model.routers",
+    "HashRouter": "model.routers",
     "Routing": "model.routing",
     "generate": "model.generation",
     "Balancer": "balancers.base",
@@ -50,6 +51,7 @@ __all__ = [
     "Diagnosis",
     "Embedding",
     "Experts",
+    "HashRouter",
     "Head",
     "LanguageModelModule",
     "LookupConfig",
@@ -85,7 +87,7 @@ if TYPE_CHECKING:
     from moe_lightning.model.head import Head
     from moe_lightning.model.moe import MoELayer
     from moe_lightning.model.part_settings import LookupConfig, PartsConfig
-    from moe_lightning.model.routers import Router
+    from moe_lightning.model.routers import HashRouter, Router
     from moe_lightning.model.routing import Routing
     from moe_lightning.model.transformer import CausalLM
     from moe_lightning.runs.derived import save

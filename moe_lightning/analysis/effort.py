@@ -77,7 +77,7 @@ def plan_knockouts(
 
 
 def _share_of_one_expert(model: RoutedModel, budget: int | None) -> int:
-    experts = len(model.layers) * model.num_experts
+    experts = sum(model.expert_counts)
     if budget is None:
         return KNOCKOUT_TOKENS // experts
     # Rounded down to whole windows. Rounded up, the shares would not all fit into the budget.

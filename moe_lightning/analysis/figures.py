@@ -43,12 +43,12 @@ def describe_layers(
     model: RoutedModel, windows: Windows, learned: Recording, num_sources: int, speller: Speller, seed: int
 ) -> list[LayerAnalysis]:
     assert windows.sources is not None
-    num_experts = model.num_experts
     token_ids = windows.token_ids
     domains = windows.sources[:, None].expand_as(windows.input_ids)[windows.mask]  # [tokens]
     shuffled = interventions.shuffled(learned, seed)
     layers = []
     for index, layer in enumerate(model.layers):
+        num_experts = model.expert_counts[index]
         experts = learned.experts[index]
         by_chance = shuffled.experts[index]
         shares = statistics.usage(experts, num_experts)
@@ -123,7 +123,8 @@ def _most_and_fewest_experts(
 
 def findings(model: RoutedModel, learned: Recording) -> dict[str, str]:
     """The diagnoses that need no training step."""
-    counts = torch.stack([statistics.counts(experts, model.num_experts) for experts in learned.experts])
+    layers = zip(learned.experts, model.expert_counts, strict=True)
+    counts = [statistics.counts(experts, num_experts) for experts, num_experts in layers]
     means = statistics.experts_per_token(learned.experts).mean(-1)
     observation = Observation(counts, learned.largest_logit, experts_per_token=means, zeroed=learned.zeroed)
     return model.diagnose(observation)
@@ -145,7 +146,7 @@ def saturation(model: RoutedModel, step: int, probes: Sequence[ProbeRoutes]) -> 
     curves = []
     for index, experts in enumerate(final):
         curves.append([statistics.agreement(probe.experts[index], experts) for probe in comparable])
-    chance = float(statistics.experts_per_token(final).mean()) / model.num_experts
+    chance = float((statistics.experts_per_token(final).mean(-1) / torch.tensor(model.expert_counts)).mean())
     return Saturation([probe.step for probe in comparable], rounded(curves), chance)
 
 

@@ -32,7 +32,7 @@ UNCHECKED = "model.check_causality was off: the model may see later tokens, and 
 class Observation(NamedTuple):
     """One training step, or one pass over validation data."""
 
-    counts: Tensor  # [layers, experts]
+    counts: Sequence[Tensor]  # an [experts] for each layer
     largest_logit: Tensor  # [layers]
     dropped: Tensor | None = None  # [layers], as a share of the assignments
     router_grad_norm: Tensor | None = None  # [layers]; NaN for a router with nothing to learn
@@ -63,40 +63,50 @@ def _stack_measured(values: Iterable[Tensor | None]) -> Tensor | None:
 
 
 def _balancing_cure(arch: Architecture) -> str:
-    if arch.moe and arch.moe.router.class_path == "HashRouter":
+    routers = {moe.router.class_path for moe in arch.moe_settings}
+    if routers == {"HashRouter"}:
         return "A hash is only as even as the tokens are: use fewer experts, or --data.tokenizer=bpe"
-    if arch.moe and arch.moe.router.class_path == "ReLURouter":  # no bias revives a score of 0
+    if routers == {"ReLURouter"}:  # no bias revives a score of 0
         return "With ReLURouter, lower --model.optim.router_lr"
-    return (
+    cure = (
         "Add a balancer (--model.balancers.load=SwitchLoss or --model.balancers.bias=SignBias), "
         "strengthen the one you have, or lower the learning rate"
     )
+    return f"{cure}. No balancer moves a layer with a hash" if "HashRouter" in routers else cure
+
+
+def _summed_counts(seen: Sequence[Observation]) -> list[Tensor]:
+    """Each layer's counts over all the observations."""
+    return [torch.stack(layer).sum(0) for layer in zip(*(each.counts for each in seen), strict=True)]
 
 
 def _collapse(seen: Sequence[Observation], layers: Sequence[int], top_k: int) -> str | None:
     means = _stack_measured(each.experts_per_token for each in seen)
     per_token = top_k if means is None else means.mean(0)
-    counts = torch.stack([each.counts for each in seen]).sum(0)  # [layers, experts]
-    num_experts = counts.shape[-1]
-    in_use = entropy(counts / counts.sum(-1, keepdim=True)).exp()  # the effective number of experts
+    counts = _summed_counts(seen)
+    num_experts = torch.tensor([len(layer) for layer in counts])
+    in_use = torch.stack([entropy(layer / layer.sum()).exp() for layer in counts])  # the effective number
     is_few = in_use < per_token + COLLAPSE * (num_experts - per_token)
     affected = is_few & (in_use < EVEN_ENOUGH * num_experts)
-    if counts.mean() < ENOUGH_ASSIGNMENTS or not affected.any():
+    if torch.cat(counts).mean() < ENOUGH_ASSIGNMENTS or not affected.any():
         return None
+    worst = in_use.where(affected, torch.inf).argmin()
     return (
-        f"routing has collapsed in {_name_layers(affected, layers)}: in effect {in_use[affected].min():.1f} "
-        f"of {num_experts} experts do the work"
+        f"routing has collapsed in {_name_layers(affected, layers)}: in effect {in_use[worst]:.1f} "
+        f"of {num_experts[worst]} experts do the work"
     )
 
 
 def _dead_experts(seen: Sequence[Observation], layers: Sequence[int]) -> str | None:
-    counts = torch.stack([each.counts for each in seen]).sum(0)
-    dead = counts < DEAD * counts.mean()
-    if counts.mean() < ENOUGH_ASSIGNMENTS or not dead.any():
+    counts = _summed_counts(seen)
+    assignments = torch.stack([layer.sum() for layer in counts]).mean()
+    dead = torch.stack([(layer < DEAD * assignments / len(layer)).sum() for layer in counts])
+    all_counts = torch.cat(counts)
+    if all_counts.mean() < ENOUGH_ASSIGNMENTS or not dead.any():
         return None
     return (
-        f"dead experts in {_name_layers(dead.any(-1), layers)}: {int(dead.sum())} of the model's "
-        f"{dead.numel()} get under {DEAD:.0%} of an even share"
+        f"dead experts in {_name_layers(dead > 0, layers)}: {int(dead.sum())} of the model's "
+        f"{len(all_counts)} get under {DEAD:.0%} of an even share"
     )
 
 
@@ -171,7 +181,7 @@ def no_router_gradient(seen: Sequence[Observation], arch: Architecture) -> str |
     affected = (norms < NO_GRADIENT).all(0)
     if not affected.any():
         return None
-    if arch.moe and arch.moe.top_k == 1 and arch.moe.renormalizes:
+    if any(moe.top_k == 1 and moe.renormalizes for moe in arch.moe_settings):
         cure = "Set --model.arch.moe.router.renormalize=false"
     else:
         cure = "The chosen weights must depend on the logits: look for a detach, or for saturated scores"

@@ -1,9 +1,10 @@
 """What routing is worth: the loss when the routers are overruled in all layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_lightning.analysis.recording import Overrule, Recording, losses, mean_loss
@@ -17,18 +18,21 @@ def _generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed % 2**64)
 
 
-def random_experts(shape: torch.Size, num_experts: int, generator: torch.Generator) -> Tensor:
+def random_experts(shape: torch.Size, expert_counts: Sequence[int], generator: torch.Generator) -> Tensor:
     """[layers, tokens, top_k]: for each token, distinct experts drawn with equal chances."""
-    layers, tokens, top_k = shape
-    draws = (torch.rand(tokens, num_experts, generator=generator) for _ in range(layers))
-    return torch.stack([draw.topk(top_k).indices.int() for draw in draws])
+    _, tokens, top_k = shape
+    layers = []
+    for count in expert_counts:
+        drawn = torch.rand(tokens, count, generator=generator).topk(min(top_k, count)).indices
+        layers.append(F.pad(drawn.int(), (0, top_k - drawn.shape[1]), value=-1))
+    return torch.stack(layers)
 
 
-def randomised(learned: Recording, num_experts: int, seed: int) -> Recording:
+def randomised(learned: Recording, expert_counts: Sequence[int], seed: int) -> Recording:
     """The same weights, for experts drawn at random."""
     # Sorted, so that the result does not depend on the order in which a router fills its slots.
     learned = learned.sorted_by_weight()
-    experts = random_experts(learned.experts.shape, num_experts, _generator(seed))
+    experts = random_experts(learned.experts.shape, expert_counts, _generator(seed))
     return learned._replace(experts=experts.where(learned.experts >= 0, -1))
 
 
@@ -89,8 +93,9 @@ def intervene(
     model: RoutedModel, windows: Windows, learned: Recording, seed: int, progress: Progress = no_progress
 ) -> dict[str, float]:
     """The loss on `windows` under each intervention, by its name. `learned` is their recording."""
+    at_random = randomised(learned, model.expert_counts, seed)
     measures: dict[str, Callable[[], float]] = {
-        "random": partial(mean_loss, model, windows, replaying(randomised(learned, model.num_experts, seed))),
+        "random": partial(mean_loss, model, windows, replaying(at_random)),
         "shuffled": partial(mean_loss, model, windows, replaying(shuffled(learned, seed))),
     }
     for top_k in other_top_ks(model):

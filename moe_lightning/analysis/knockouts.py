@@ -73,9 +73,10 @@ def knock_out(
 ) -> Knockouts:
     """Each knock-out is a pass over `windows`. There are as many as a `budget` of tokens allows."""
     learned = record(model, windows)
-    chosen = heaviest_first(learned, model.num_experts)
+    most_experts = max(model.expert_counts)
+    chosen = heaviest_first(learned, most_experts)
     affordable = chosen if budget is None else chosen[: budget // windows.tokens]
-    increase = torch.full((len(model.layers), model.num_experts), torch.nan, dtype=torch.float64)
+    increase = torch.full((len(model.layers), most_experts), torch.nan, dtype=torch.float64)
     error = increase.clone()
     for layer, expert in progress(affordable, "knocking out experts"):
         rises = losses(model, windows, knocked_out(layer, expert)) - learned.losses

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_lightning.analysis.health import Observation, diagnose
@@ -16,20 +17,24 @@ from moe_lightning.model.transformer import CausalLM
 
 
 def _after_router(
-    hook: Hook, layer: int, _router: nn.Module, args: tuple[Tensor, ...], routing: Routing
+    hook: Hook, layer: int, missing_slots: int, _router: nn.Module, args: tuple[Tensor, ...], routing: Routing
 ) -> Routing:
     """A forward hook that shows a router's choice to `hook`, and follows its answer."""
     experts = routing.experts
     if routing.empty is not None:
         experts = experts.masked_fill(routing.empty, -1)
-    routes = Routes(args[0], experts, routing.weights, routing.passthrough, routing.logits, routing.probs)
-    wanted = hook(layer, routes)
+    experts = F.pad(experts, (0, missing_slots), value=-1)
+    weights = F.pad(routing.weights, (0, missing_slots))
+    wanted = hook(
+        layer, Routes(args[0], experts, weights, routing.passthrough, routing.logits, routing.probs)
+    )
     if wanted is None:
         return routing
-    empty = wanted.experts < 0
+    experts = wanted.experts[:, : routing.top_k]
+    empty = experts < 0
     return routing._replace(
-        experts=routing.experts.where(empty, wanted.experts),  # in a Routing, an empty slot has a valid index
-        weights=wanted.weights,
+        experts=routing.experts.where(empty, experts),  # in a Routing, an empty slot has a valid index
+        weights=wanted.weights[:, : routing.top_k],
         empty=empty,
         passthrough=wanted.passthrough,
     )
@@ -37,21 +42,23 @@ def _after_router(
 
 class OwnModel:
     def __init__(self, model: CausalLM, context_length: int | None = None) -> None:
-        moe = model.arch.moe
-        assert moe is not None
+        settings = model.arch.moe_settings
         self.model = model
-        self.router = moe.router.class_path
+        self.router = ", ".join(dict.fromkeys(moe.router.class_path for moe in settings))
         self.layers = list(model.arch.moe_layers)
-        self.num_experts = moe.num_experts
-        self.top_k = moe.top_k
-        self.reachable_experts = moe.num_experts // moe.router.groups * moe.router.top_groups
+        self.expert_counts = [moe.num_experts for moe in settings]
+        self.top_k = max(moe.top_k for moe in settings)
+        self.reachable_experts = min(moe.reachable_experts for moe in settings)
         self.context_length = context_length or model.arch.context_length
 
     def token_losses(self, batch: Windows, hook: Hook) -> Tensor | None:
         batch = batch.to(self.model.token_embedding.weight.device)
+        routers = self.model.routers()
+        slots = max(router.moe.top_k for router in routers)
         with ExitStack() as hooks:
-            for index, layer in enumerate(self.model.moe_layers()):
-                hooks.enter_context(layer.router.register_forward_hook(partial(_after_router, hook, index)))
+            for index, router in enumerate(routers):
+                after_router = partial(_after_router, hook, index, slots - router.moe.top_k)
+                hooks.enter_context(router.register_forward_hook(after_router))
             return self.model(
                 batch.input_ids.clamp(min=0),
                 stats_mask=batch.mask,
@@ -64,7 +71,7 @@ class OwnModel:
     @contextmanager
     def with_top_k(self, top_k: int) -> Iterator[None]:
         """The routers renormalise their weights if they did so in training."""
-        routers = [layer.router for layer in self.model.moe_layers()]
+        routers = self.model.routers()
         trained = [router.moe for router in routers]
         try:
             for router, moe in zip(routers, trained, strict=True):

@@ -111,8 +111,8 @@ class Analysis:
     steps: int
     precision: str
     context_length: int
-    num_experts: int
-    top_k: int
+    num_experts: int  # in the layer that has the most
+    top_k: int  # likewise
     experts_per_token: Figure
     varies: bool  # whether some token takes fewer than top_k experts
     router: str

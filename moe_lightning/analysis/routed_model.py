@@ -28,8 +28,8 @@ Hook = Callable[[int, Routes], Routes | None]
 
 class RoutedModel(Protocol):
     layers: list[int]  # the blocks that have experts
-    num_experts: int
-    top_k: int
+    expert_counts: list[int]  # the number of experts in each of them
+    top_k: int  # the largest. A layer with fewer slots shows the others as empty
     reachable_experts: int  # the most that one token can take: not all, if it must keep to some groups
     context_length: int
     router: str  # the name of its class

@@ -22,7 +22,7 @@ from moe_lightning.pretrained.loader import ModelLoader
 from moe_lightning.pretrained.tokenizers import import_tokenizer
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
-from moe_lightning.runs.loading import load_model
+from moe_lightning.runs.loading import check_allowed, load_model
 from moe_lightning.runs.run_data import SCORE_ALL_OF_IT, open_run_data
 
 CONTEXT_LENGTH = 512  # the default for a model that was not trained here
@@ -64,6 +64,7 @@ class RunSubject:
         require(
             settings.precision in ("auto", "float32"), "a run is analysed in float32. Leave out --precision"
         )
+        check_allowed(arch, settings.allow)  # counting the parameters imports its classes
         self.name = name
         self.settings = settings
         self.checkpoint = checkpoint

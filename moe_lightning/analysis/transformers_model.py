@@ -80,6 +80,7 @@ class TransformersModel:
 
         trial = self._trial_pass()
         self.num_experts = int(self._called[0].num_experts)
+        self.expert_counts = [self.num_experts] * len(self._called)
         self.top_k = trial[0].experts.shape[1]
         self._score = find_score(trial, self.num_experts)
         self.layers = self._layer_numbers()

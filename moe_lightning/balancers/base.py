@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import MoEConfig
 from moe_lightning.model.routing import Routing
 
@@ -17,10 +18,10 @@ class Balancer:
     """
 
     weight: float = 1.0  # multiplies `loss` in the objective
-    moe: MoEConfig  # of the model that it balances, once training has been set up
+    moe: MoEConfig  # the settings of the layer at hand, once training has been set up
 
     def check(self, moe: MoEConfig) -> None:
-        """Raise a UserError if this balancer cannot work with `moe`."""
+        """Raise a UserError if this balancer cannot work with `moe`. Where layers differ, it skips those."""
 
     def statistic(self, routing: Routing, bias: Tensor) -> Tensor | None:
         """Something to add up over all processes and over the optimiser step's micro-batches."""
@@ -36,3 +37,15 @@ class Balancer:
 
     def update(self, totals: Sequence[Tensor]) -> None:
         """Change the state after an optimiser step. `totals` has each layer's summed `statistic`, if any."""
+
+
+def suitable_layers(balancer: Balancer, layers: Sequence[MoEConfig]) -> list[int]:
+    """The indices of the `layers` that pass the balancer's check."""
+    suitable = []
+    for index, moe in enumerate(layers):
+        try:
+            balancer.check(moe)
+        except UserError:
+            continue
+        suitable.append(index)
+    return suitable

@@ -133,7 +133,7 @@ class AdaptiveL1(Balancer):
     def update(self, totals: Sequence[Tensor]) -> None:
         if not totals:
             return
-        slots, tokens = torch.stack(list(totals)).sum(0)[-2:].tolist()
+        slots, tokens = torch.stack([total[-2:] for total in totals]).sum(0).tolist()
         if tokens == 0:
             return
         error = self._error(slots / tokens)

@@ -1,15 +1,16 @@
 """From a config's {class_path, init_args} entries to balancers."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-from moe_lightning.balancers import BUILT_IN_BALANCERS, Balancer
+from moe_lightning.balancers import BUILT_IN_BALANCERS, AdaptiveL1, Balancer
+from moe_lightning.balancers.base import suitable_layers
 from moe_lightning.class_paths import construct, find_class
-from moe_lightning.errors import UserError
-from moe_lightning.model.architecture import MoEConfig
+from moe_lightning.errors import UserError, require
+from moe_lightning.model.architecture import Architecture, MoEConfig
 
 # The balancers that a kind of routing needs in order to work: the name under `model.balancers`, the class,
 # and its arguments.
@@ -20,17 +21,19 @@ IMPLIED: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
 }
 
 
-def with_implied(specs: Mapping[str, Any] | None, moe: MoEConfig | None) -> dict[str, Any]:
+def with_implied(specs: Mapping[str, Any] | None, arch: Architecture) -> dict[str, Any]:
     """The balancers that act: `specs`, and those that the routing needs, unless they are there already.
 
     An implied balancer that was set to None keeps that entry, because without it the balancer would return.
     """
     specs = specs or {}
-    if moe is None:
+    if arch.moe is None:
         return {}
     acting = {name: spec for name, spec in specs.items() if spec is not None}
-    routing = "zero_experts" if moe.zero_experts else moe.router.class_path
-    for name, (class_path, arguments) in IMPLIED.get(routing, {}).items():
+    implied: dict[str, tuple[str, dict[str, Any]]] = {}
+    for moe in arch.moe_settings:
+        implied |= IMPLIED.get("zero_experts" if moe.zero_experts else moe.router.class_path, {})
+    for name, (class_path, arguments) in implied.items():
         given = specs.get(name, {})
         is_replaced = not isinstance(given, Mapping) or "class_path" in given
         if is_replaced:
@@ -103,10 +106,10 @@ def _describe_instance(balancer: Balancer) -> dict[str, Any]:
     return {"class_path": class_path, "init_args": values if is_plain else None}
 
 
-def build_balancers(specs: Mapping[str, object] | None, moe: MoEConfig | None) -> dict[str, Balancer]:
+def build_balancers(specs: Mapping[str, object] | None, arch: Architecture) -> dict[str, Balancer]:
     """Entries may be balancers already. Those that are None are off, and a dense model ignores all."""
     balancers: dict[str, Balancer] = {}
-    if moe is None:
+    if arch.moe is None:
         return balancers
     for name, spec in (specs or {}).items():
         if isinstance(spec, Balancer):
@@ -116,5 +119,17 @@ def build_balancers(specs: Mapping[str, object] | None, moe: MoEConfig | None) -
             cls = find_class(spec["class_path"], Balancer, BUILT_IN_BALANCERS)
             balancers[name] = construct(cls, init_args=spec["init_args"])
     for balancer in balancers.values():
-        balancer.check(moe)
+        _check_layers(balancer, arch.moe_settings)
     return balancers
+
+
+def _check_layers(balancer: Balancer, layers: Sequence[MoEConfig]) -> None:
+    suitable = suitable_layers(balancer, layers)
+    if not suitable:
+        balancer.check(layers[0])  # raises with the reason
+    targets = {layers[index].expected_experts for index in suitable}
+    require(
+        len(targets) <= 1 or not isinstance(balancer, AdaptiveL1),
+        f"{type(balancer).__name__} has one weight for all its layers, so it needs one target. "
+        "Give them the same target_experts in model.arch.moe.by_layer",
+    )

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from moe_lightning.balancers.base import Balancer
-from moe_lightning.errors import warn
+from moe_lightning.errors import UserError, warn
 
 INITIAL = "_initial_attributes"
+KEEP_PLAIN = "Keep a balancer's state in numbers, tensors, lists and dicts"
 
 
 def is_storable(value: object) -> bool:
@@ -36,6 +37,7 @@ def state_of(balancer: Balancer) -> dict[str, Any]:
     """Each changed attribute, with the value that it started from."""
     initial = getattr(balancer, INITIAL)
     changed = {}
+    lost = []
     for key, value in vars(balancer).items():
         if key in (INITIAL, "moe") or as_text(value) == initial.get(key):
             continue
@@ -43,19 +45,26 @@ def state_of(balancer: Balancer) -> dict[str, Any]:
             detached = tree_map_only(Tensor, Tensor.detach, value)
             changed[key] = (initial.get(key), copy.deepcopy(detached))
         else:
+            lost.append(key)
             warn(
-                f"{type(balancer).__name__}.{key} changes in training, but a checkpoint cannot hold it, so a "
-                "continued run would differ. Keep state in numbers, tensors, lists and dicts"
+                f"{type(balancer).__name__}.{key} changes in training, but a checkpoint cannot hold it, so "
+                f"this run cannot be continued. {KEEP_PLAIN}"
             )
-    if not changed:
+    if not changed and not lost:
         return {}
-    return {"class": type(balancer).__name__, "changed": changed}
+    state = {"class": type(balancer).__name__, "changed": changed}
+    return state | {"lost": lost} if lost else state
 
 
 def restore(balancer: Balancer, state: Mapping[str, Any], device: torch.device) -> None:
     """Restore each attribute, unless it now starts from another value: a changed setting must act."""
     if state["class"] != type(balancer).__name__:
         return
+    if state.get("lost"):
+        raise UserError(
+            f"the checkpoint could not hold {state['class']}.{state['lost'][0]}, so a continued run would "
+            f"differ. {KEEP_PLAIN}, and start from its weights with --init_from"
+        )
     initial = getattr(balancer, INITIAL)
     for key, (start, value) in state["changed"].items():
         if start == initial.get(key):

@@ -5,13 +5,14 @@ Its `output` is what the contenders must agree on before they are timed.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_lightning.bench.cases import Case
-from moe_lightning.bench.contenders import Contender
+from moe_lightning.bench.contenders import Contender, timed_layer_index
 from moe_lightning.model.accounting import measure
 from moe_lightning.model.architecture import Architecture
 
@@ -101,9 +102,16 @@ def _layer_flops_per_token(arch: Architecture) -> int:
     if arch.moe is None:
         hidden = arch.d_ff
     else:
-        hidden = round((arch.moe.expected_experts + arch.moe.shared_experts) * arch.d_expert)
+        timed = arch.at_layer(timed_layer_index(arch))
+        assert timed.moe is not None
+        hidden = round((timed.moe.expected_experts + timed.moe.shared_experts) * timed.d_expert)
     matrices = 3 if arch.activation == "swiglu" else 2
-    return 6 * matrices * arch.d_model * hidden
+    flops = 6 * matrices * arch.d_model * hidden
+    if arch.parts.moe is None and arch.parts.experts is None:
+        return flops
+    built_in = replace(timed, parts=replace(arch.parts, moe=None, experts=None))
+    added = measure(timed).flops_per_token - measure(built_in).flops_per_token
+    return flops + added // len(arch.moe_layers)
 
 
 class Decode:

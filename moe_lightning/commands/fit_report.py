@@ -1,6 +1,8 @@
 """What `fit` says before and after training."""
 
+import math
 import shlex
+import statistics
 import sys
 import textwrap
 from dataclasses import replace
@@ -54,6 +56,7 @@ class FitReport:
                 "  So its schedule was cut. A whole schedule of as many steps does better.\n"
                 "  To train for a time, give --budget in place of max_time and max_steps."
             )
+        _print_changed_size(summary, attempt.module.arch)
         if summary["val_loss"] is not None:
             _print_losses(summary, attempt.folder)
         if summary["causality_unchecked"]:
@@ -93,7 +96,9 @@ def _plan(attempt: Attempt) -> dict[str, str | None]:
     arch = config.arch
     data = attempt.setup.datamodule
     size = measure(arch)
-    kind = f"{arch.moe.num_experts} experts, {arch.moe.describe_choice()}" if arch.moe else "dense"
+    kind = arch.describe_experts()
+    if arch.lookup is not None:
+        kind += f"; a lookup table of {arch.lookup.rows:,} rows"
     balancers = [f"{name}: {spec['class_path']}" for name, spec in config.model.balancers.items() if spec]
     previews = getattr(data, "previews", [])
     starts_from = None
@@ -102,6 +107,7 @@ def _plan(attempt: Attempt) -> dict[str, str | None]:
     return {
         "model": f"{kind}; depth {arch.n_layers}, width {arch.d_model}; vocabulary {arch.vocab_size:,}",
         "parameters": f"{size.total_parameters:,} total, {size.active_parameters:,} active",
+        "not counted": "; ".join(size.uncounted) or None,
         "balancers": ", ".join(balancers) or None,
         "classes": ", ".join(_own_classes(config)) or None,
         "starts from": starts_from,
@@ -143,6 +149,7 @@ def _validation(validated_on: str | None, left_out: float | None) -> str | None:
 
 def _own_classes(config: RunConfig) -> list[str]:
     names = [config.module_class.class_path] if config.module_class else []
+    names += config.arch.own_classes
     return names + [spec["class_path"] for spec in (config.optimizer, config.lr_scheduler) if spec]
 
 
@@ -200,6 +207,17 @@ def _print_speed(summary: dict[str, Any]) -> None:
         print(f"  Launching kernels sets the time of steps this small. {how_to_fill(summary)}.")
 
 
+def _print_changed_size(summary: dict[str, Any], arch: Architecture) -> None:
+    """The plan was printed before the model existed, and a module of the user's may have changed it."""
+    if summary["total_parameters"] == measure(arch).total_parameters:
+        return
+    total = summary["total_parameters"]
+    active = summary["active_parameters"]
+    print(f"as your code changed it, the model has {total:,} total, {active:,} active parameters")
+    for sentence in summary.get("uncounted", []):
+        print(f"  {sentence}")
+
+
 def _print_losses(summary: dict[str, Any], folder: RunFolder | None) -> None:
     line = f"validation loss {summary['val_loss']:.4f} nats per token"
     if summary["val_bits_per_byte"] is not None:
@@ -228,7 +246,7 @@ def _print_usage(summary: dict[str, Any], arch: Architecture) -> None:
     for layer, shares in zip(arch.moe_layers, summary["expert_usage"], strict=True):
         print(f"  layer {layer:<2} {_usage_of_layer(shares)}")
     mean = summary["experts_per_token"]
-    if mean != arch.moe.top_k:
+    if not math.isclose(mean, statistics.fmean(moe.top_k for moe in arch.moe_settings)):
         print(f"  {mean:.2f} experts per token, so {summary['active_parameters']:,} active parameters")
 
 
@@ -256,7 +274,7 @@ def _print_next_commands(summary: dict[str, Any], folder: RunFolder, module: Lan
     words = [word for word in (summary["sample"] or "").split() if word.isalpha()]
     prompt = max(words, key=len) if words else printable(tokenizer.decode([tokenizer.vocab_size // 2]))
     moe = module.arch.moe
-    allow = f" --allow {moe.router.class_path}" if moe and module.arch.has_own_router else ""
+    allow = "".join(f" --allow {class_path}" for class_path in module.arch.own_classes)
     has_better = better_than_last(summary["history"]) is not None and folder.best.exists()
     weights = short(folder.best if has_better else folder.path)
     print(f"  {command('generate')} {weights} --prompt {shlex.quote(prompt)}{allow}")

@@ -10,7 +10,7 @@ from moe_lightning.convert.pruning import Score
 
 
 def make_parser() -> Parser:
-    parser = verb_parser("prune", __doc__, json=True)
+    parser = verb_parser("prune", __doc__, json=True, allow=True)
     parser.add_argument("run", metavar="RUN", help="A run folder or a checkpoint.")
     parser.add_argument("new", metavar="NEW", help="The run folder to write: new, or empty.")
     parser.add_argument("--keep", type=int, required=True, help="How many experts to keep in each layer.")
@@ -51,7 +51,7 @@ def main(argv: list[str]) -> None:
         seed=args.seed,
         device=args.device,
     )
-    fields = asdict(prune_run(args.run, args.new, settings, data_flags, with_progress))
+    fields = asdict(prune_run(args.run, args.new, settings, data_flags, with_progress, args.allow))
     if args.json:
         print_json(fields)
     else:

@@ -6,10 +6,10 @@ from moe_lightning.convert.upcycling import upcycle, upcycle_run
 
 
 def main(argv: list[str]) -> None:
-    parser = verb_parser("upcycle", __doc__)
+    parser = verb_parser("upcycle", __doc__, allow=True)
     parser.add_argument("run", metavar="RUN", help="A dense run, trained or imported, or its checkpoint.")
     parser.add_argument("new", metavar="NEW", help="The run folder to write: new, or empty.")
     option_names = parser.add_function_arguments(upcycle, skip={"dense"}, as_group=False)
     args = parser.parse_args(argv)
     options = {name: args[name] for name in option_names}
-    print_new_run(args.new, upcycle_run(args.run, args.new, **options))
+    print_new_run(args.new, upcycle_run(args.run, args.new, args.allow, **options))

@@ -165,7 +165,7 @@ class RunCLI(LightningCLI):
             name = self.model_class.__name__
             require(specs == DEFAULT_BALANCERS, f"{name} takes no balancers. Give it **kwargs")
             return None
-        return describe_balancers(with_implied(specs, arch.moe))
+        return describe_balancers(with_implied(specs, arch))
 
     def _typed_config(
         self, parser: LightningArgumentParser, arch: Architecture, balancers: Layer | None

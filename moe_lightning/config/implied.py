@@ -98,6 +98,10 @@ def check_architecture(values: Any) -> Architecture:
 
 
 def _check_moe(where: str, given: Any) -> Layer:
+    if isinstance(lookup(given, "num_experts"), list):
+        raise UserError(
+            f"{where}.num_experts takes one number. For one layer, set --{BY_LAYER}.1.num_experts=16"
+        )
     moe = check_section(MoEConfig, where, given, "router", "by_layer")
     router = moe.get("router", {})
     moe["router"] = check_section(RouterConfig, f"{where}.router", router, "class_path", "init_args")

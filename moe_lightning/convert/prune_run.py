@@ -1,7 +1,7 @@
 """Prunes a run: chooses the experts on training text, and measures the loss before and after."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from moe_lightning.progress import Progress, no_progress
 from moe_lightning.runs.atomic import require_free
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.derived import write_run
-from moe_lightning.runs.loading import load_model
+from moe_lightning.runs.loading import allowed_parts, load_model
 from moe_lightning.runs.run_data import open_run_data
 from moe_lightning.training.monitor.evaluation import evaluate
 
@@ -67,6 +67,7 @@ def prune_run(
     settings: PruneSettings,
     data_flags: Mapping[str, Any],
     progress: Progress = no_progress,
+    allow: Sequence[str] = (),
 ) -> PruneResult:
     """Write `run`, with fewer experts, as `new`. `data_flags` are the data settings that the user gave."""
     require_free(new)
@@ -77,7 +78,7 @@ def prune_run(
     if "source" in flags:
         flags = FOR_ANOTHER_SOURCE | flags
     data = open_run_data(checkpoint, flags, "fit", window_length, settings.seed)
-    model = load_model(checkpoint, device=settings.device)
+    model = load_model(checkpoint, allowed_parts(checkpoint.arch, allow), settings.device)
     tokenizer = checkpoint.tokenizer
     origin = checkpoint.as_origin("prune")
     del checkpoint  # releases its file, which is mapped into memory

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from moe_lightning.convert.assembling import assemble
 from moe_lightning.errors import UserError, require
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.model.architecture import VARYING_ROUTERS, Architecture
@@ -25,6 +26,13 @@ def pruned_architecture(arch: Architecture, keep: int) -> Architecture:
     moe = arch.moe
     if moe is None:
         raise UserError("this is a dense model, so it has no experts to prune")
+    require(
+        not moe.by_layer,
+        "prune treats all layers alike, so it cannot take a model with model.arch.moe.by_layer",
+    )
+    for part in (arch.parts.block, arch.parts.moe, arch.parts.experts):
+        if part is not None:
+            raise UserError(f"{part.class_path} cannot be pruned: we do not know how it uses the experts")
     require(
         moe.router.class_path != "HashRouter",
         "a HashRouter cannot be pruned: with fewer experts it would send every token to others",
@@ -105,14 +113,13 @@ def best_experts(scores: Tensor, keep: int, groups: int) -> Tensor:
 def prune(model: CausalLM, kept: Tensor) -> CausalLM:
     """The model with only the experts `kept`, [layers, keep]. It shares its other weights with `model`."""
     assert model.arch.moe is not None
-    pruned = skeleton(pruned_architecture(model.arch, kept.shape[1]), model.backend)
+    arch = pruned_architecture(model.arch, kept.shape[1])
     num_experts = model.arch.moe.num_experts
     state = model.state_dict()
-    shapes = {name: tensor.shape for name, tensor in pruned.state_dict().items()}
+    shapes = {name: tensor.shape for name, tensor in skeleton(arch).state_dict().items()}
     for layer, indices in zip(model.arch.moe_layers, kept, strict=True):
         for name, tensor in state.items():
             if name.startswith(f"blocks.{layer}.ffn.") and tensor.shape != shapes[name]:
                 # A router's rows past the experts are those of zero-computation experts, which all stay.
                 state[name] = torch.cat([tensor[indices.to(tensor.device)], tensor[num_experts:]])
-    pruned.load_state_dict(state, assign=True)
-    return pruned.eval()
+    return assemble(arch, state, model.backend)

@@ -1,6 +1,7 @@
 """From a dense model to an MoE whose experts start as copies of it (Komatsuzaki et al. 2023)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,16 +10,16 @@ import torch
 from torch import Tensor
 
 from moe_lightning.convert.agreement import Conversion, logit_difference
+from moe_lightning.convert.assembling import assemble
 from moe_lightning.convert.families import choose_family
 from moe_lightning.errors import UserError, require, warn
-from moe_lightning.model.accounting import skeleton
 from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConfig
 from moe_lightning.model.routers import Router
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.atomic import require_free
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.derived import write_run
-from moe_lightning.runs.loading import load_model
+from moe_lightning.runs.loading import allowed_parts, load_model
 from moe_lightning.seeding import seeded
 
 
@@ -76,13 +77,15 @@ def upcycle(
                 for w_in, w_out in zip(experts["w_in"], experts["w_out"], strict=True):
                     _break_symmetry([*w_in.split(dense.arch.d_ff), w_out.T], noise, reinit)
         state.update({f"{ffn}experts.{name}": tensor for name, tensor in experts.items()})
-    model = skeleton(arch)
-    model.load_state_dict(state, assign=True)
-    return model.eval()
+    return assemble(arch, state)
 
 
 def require_dense(arch: Architecture) -> None:
     require(arch.moe is None, "this model already has experts. Upcycle a dense one (model.arch.moe=null)")
+    if arch.parts.block is not None:
+        raise UserError(
+            f"{arch.parts.block.class_path} cannot be upcycled: we do not know how it uses its feed-forward"
+        )
 
 
 def _break_symmetry(matrices: list[Tensor], noise: float, reinit: float) -> None:
@@ -97,12 +100,12 @@ def _break_symmetry(matrices: list[Tensor], noise: float, reinit: float) -> None
             matrix += noise * matrix.std() * torch.randn(matrix.shape)
 
 
-def upcycle_run(run: str | Path, new: str | Path, **options: Any) -> Conversion:
+def upcycle_run(run: str | Path, new: str | Path, allow: Sequence[str] = (), **options: Any) -> Conversion:
     """Write `upcycle(run's model, **options)` as a new run."""
     require_free(new)
     checkpoint = Checkpoint(run)
     require_dense(checkpoint.arch)
-    dense = load_model(checkpoint)
+    dense = load_model(checkpoint, allowed_parts(checkpoint.arch, allow))
     model = upcycle(dense, **options)
     difference = logit_difference(model, dense)
     refusal = _export_refusal(model.arch)

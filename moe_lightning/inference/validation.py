@@ -25,7 +25,7 @@ def validate_run(
     figures |= describe_records(data)
     figures["checkpoint"] = str(checkpoint.path)
     figures["steps"] = checkpoint.step
-    figures |= describe_model(model.arch, figures.get("experts_per_token"))
+    figures |= describe_model(model, figures)
     figures["data_sha256"] = data.data_sha256
     if checkpoint.is_unchecked:
         figures["causality_unchecked"] = True

@@ -126,7 +126,7 @@ class MoEConfig:
             self.num_experts % router.groups == 0,
             f"{name}.router.groups ({router.groups}) must divide num_experts ({self.num_experts})",
         )
-        reachable = self.num_experts // router.groups * router.top_groups
+        reachable = self.reachable_experts
         require(
             self.top_k <= reachable,
             f"{name}.top_k ({self.top_k}) exceeds the {reachable} experts in router.top_groups groups",
@@ -170,6 +170,11 @@ class MoEConfig:
             fewest < target <= self.top_k,
             f"{name}.target_experts must be above {fewest} and at most top_k ({self.top_k}), not {target}",
         )
+
+    @property
+    def reachable_experts(self) -> int:
+        """The most that one token could take: not all, if it must keep to some groups."""
+        return self.num_experts // self.router.groups * self.router.top_groups
 
     @property
     def expected_experts(self) -> float:

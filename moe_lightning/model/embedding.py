@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.model.context import BatchContext
+from moe_lightning.model.context import BatchContext, TokenHistory
 from moe_lightning.model.initialization import init_matrix
 
 # A polynomial hash. Both numbers are below 2**31, so no product overflows and every device agrees.
@@ -32,9 +32,15 @@ class LookupTable(nn.Embedding):
         super().__init__(rows, arch.d_model, _weight=torch.zeros(rows, arch.d_model))
         self.order = arch.lookup.order
 
-    def rows_for(self, context: BatchContext) -> Tensor:
+    def rows_for(self, history: TokenHistory) -> Tensor:
         """[batch, time]: the row that each token reads."""
-        key = torch.zeros_like(context.token_ids, dtype=torch.long)
+        key = history.ids.new_zeros((), dtype=torch.long)
         for n in range(self.order):
-            key = (key + context.earlier_ids(n) + 1) * HASH_MULTIPLIER % HASH_MODULUS
+            key = (key + history.earlier_ids(n) + 1) * HASH_MULTIPLIER % HASH_MODULUS
+            key = key ^ (key >> 15)  # without this, some numbers of rows leave many of them unused
         return key % self.num_embeddings
+
+
+def lookup_tables(model: nn.Module) -> set[Tensor]:
+    """The weights of those that are anywhere in `model`."""
+    return {module.weight for module in model.modules() if isinstance(module, LookupTable)}

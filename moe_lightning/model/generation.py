@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_lightning.errors import require
 from moe_lightning.model.context import KVCache
+from moe_lightning.model.parts import own_classes_in
 from moe_lightning.model.transformer import CausalLM
 
 
@@ -42,6 +43,28 @@ def evaluating(model: CausalLM) -> Iterator[None]:
             yield
     finally:
         model.train(was_training)
+
+
+def works_with_cache(model: CausalLM) -> bool:
+    """Whether a few tokens give the same with a cache as in one pass.
+
+    A class of the user's may not. Training refuses it, unless the check was off or the run is older.
+    """
+    time = min(8, model.arch.context_length)
+    if not own_classes_in(model) or time < 2:
+        return True
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return True  # the processes of a sharded model must all decide alike
+    table = model.token_embedding
+    ids = torch.arange(1, time + 1, device=table.weight.device)[None] * 7919 % table.num_embeddings
+    cache = KVCache(time)
+    with evaluating(model):
+        whole = model(ids, logits=False).hidden
+        try:
+            steps = [model(token, cache=cache, logits=False).hidden for token in ids.split(1, dim=1)]
+        except (RuntimeError, IndexError):
+            return False
+    return bool((torch.cat(steps, dim=1) - whole).abs().max() <= 1e-4 * whole.abs().max())
 
 
 def generate(
@@ -86,7 +109,7 @@ def generate(
     tokens = torch.tensor(rows, device=device)
     columns = torch.arange(tokens.shape[1], device=device)
     real = columns >= torch.tensor(padding, device=device)[:, None]
-    cache = KVCache(min(context, tokens.shape[1])) if use_cache else None
+    cache = KVCache(min(context, tokens.shape[1])) if use_cache and works_with_cache(model) else None
     stop_ids = [] if stop_id is None else torch.as_tensor(stop_id).flatten().tolist()
     stopped = torch.zeros(len(prompts), dtype=torch.bool, device=device)
 

@@ -225,7 +225,9 @@ class CausalLM(BackendModule):
     def _run_blocks(self, x: Tensor, context: BatchContext) -> tuple[Tensor, list[Routing]]:
         looked_up = None
         if self.arch.lookup is not None:
-            looked_up = self.lookup(self.lookup.rows_for(context)).to(x.dtype)  # [batch, time, d_model]
+            looked_up = self.lookup(self.lookup.rows_for(context.history)).to(
+                x.dtype
+            )  # [batch, time, d_model]
         routings: list[Routing] = []
         for block in self.blocks:
             if looked_up is not None:

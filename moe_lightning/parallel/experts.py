@@ -5,11 +5,46 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_lightning.errors import require
 from moe_lightning.kernels.autograd import Context
 from moe_lightning.kernels.feedforward import FeedForwardWeights
+from moe_lightning.model.feedforward import Experts
 from moe_lightning.model.moe import ExpertInputs
 from moe_lightning.model.routing import Routing
 from moe_lightning.shards import local
+
+STACKS = ("w_in", "w_out", "b_in", "b_out")  # the weights of `Experts` that are shared out
+
+
+def check_spreadable(experts: Experts) -> None:
+    """Refuse a subclass that would compute something else when each token visits its experts one by one."""
+    if type(experts) is Experts:
+        return
+    problem = f"expert_parallel cannot share out {type(experts).__name__}, since"
+    cure = "Use --trainer.strategy=fsdp2"
+    others = [
+        name for name, _ in (*experts.named_parameters(), *experts.named_buffers()) if name not in STACKS
+    ]
+    require(not others, f"{problem} it has further weights ({', '.join(others)}). {cure}")
+
+    generator = torch.Generator().manual_seed(0)
+    chosen = range(min(2, len(experts.w_in)))
+    networks = experts.eval().weights()
+    networks = networks.map_tensors(
+        lambda stack: torch.randn(stack[: len(chosen)].shape, generator=generator)
+    )
+    x = torch.randn(4, networks.w_in.shape[-1], generator=generator)
+    weights = torch.rand(4, len(chosen), generator=generator)
+    together = experts(x, torch.tensor([chosen] * 4), weights, networks, None)
+    apart = torch.zeros_like(together)
+    for expert in chosen:
+        own = networks.expert(expert).map_tensors(lambda weight: weight[None])
+        output = experts(x, torch.zeros(4, 1, dtype=torch.long), torch.ones(4, 1), own, None)
+        apart += weights[:, expert, None] * output
+    is_same = (together - apart).norm() <= 1e-3 * together.norm()
+    require(
+        is_same, f"{problem} its result is not a weighted sum over the `networks` that it is given. {cure}"
+    )
 
 
 class _Exchange(torch.autograd.Function):

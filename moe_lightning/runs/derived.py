@@ -176,7 +176,7 @@ def _trainable(config: RunConfig, model: CausalLM) -> RunConfig:
             _warn_left_out(f"your balancer {name!r}")
             continue
         try:
-            build_balancers({name: spec}, model.arch.moe)
+            build_balancers({name: spec}, model.arch)
         except UserError as error:
             warn(f"the new run's config.yaml leaves out the balancer {name!r}: {error}")
         else:

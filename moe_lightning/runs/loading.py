@@ -41,6 +41,12 @@ def check_allowed(arch: Architecture, allow: Sequence[str]) -> None:
         require_allowed(part, class_path, allow)
 
 
+def allowed_parts(arch: Architecture, allow: Sequence[str]) -> list[str]:
+    """`allow` for a verb that builds a new model from `arch`, and so would lose what a module has changed."""
+    check_allowed(arch, allow)
+    return list(arch.own_classes)
+
+
 def load_model(
     checkpoint: Checkpoint,
     allow: Sequence[str] = (),

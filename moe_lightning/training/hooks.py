@@ -27,6 +27,7 @@ from moe_lightning.training.lightning import compat
 from moe_lightning.training.lightning.strategies import Sharded, reshard
 from moe_lightning.training.monitor import logs
 from moe_lightning.training.monitor.evaluation import Evaluation
+from moe_lightning.training.optim.rows import finish_table_gradient, use_sparse_gradient
 from moe_lightning.training.optim.state import describe_optimizer
 from moe_lightning.training.parts import ModuleParts
 
@@ -90,7 +91,7 @@ class ModuleHooks(Callback):
         check_device(trainer, module)
         if run.config.check_causality:
             check_causality(run.config.arch, max(0, trainer.max_steps), module.model)
-        elif run.config.arch.has_own_router or has_own_parts(module.model):
+        elif has_own_parts(module.model):
             run.is_unchecked = True
             warn(UNCHECKED)
 
@@ -101,6 +102,7 @@ class ModuleHooks(Callback):
         run.begin(trainer)
         module.step_state.begin(trainer, run.config)
         module.balancing.totals = {}
+        use_sparse_gradient(module.model, True)
         module.model.set_training_step(trainer.global_step)
         if not module.automatic_optimization:
             warn("under manual optimisation, call self.finish_step() after each step of the optimiser")
@@ -135,10 +137,12 @@ class ModuleHooks(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, module: ModuleParts, optimizer: Optimizer) -> None:
         if isinstance(trainer.strategy, Sharded):
             trainer.strategy.average_expert_gradients(module.model)
+        finish_table_gradient(module.model, optimizer)
         module.step_state.mean.finish(optimizer)
 
     def on_train_end(self, trainer: Trainer, module: ModuleParts) -> None:
         module.run_state.clock.pause()
+        use_sparse_gradient(module.model, False)
 
     def on_validation_start(self, trainer: Trainer, module: ModuleParts) -> None:
         module.run_state.clock.pause()

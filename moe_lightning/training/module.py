@@ -22,6 +22,7 @@ from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import require, warn
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.routers import Router
 from moe_lightning.model.transformer import CausalLM, ModelOutput
 from moe_lightning.parallel.collectives import is_distributed, sum_over_processes
 from moe_lightning.runs.checkpoint import Checkpoint
@@ -34,6 +35,7 @@ from moe_lightning.training.lightning.strategies import Sharded
 from moe_lightning.training.lightning.support import check_support
 from moe_lightning.training.optim.building import build_optimizer
 from moe_lightning.training.optim.freezing import freeze_others, frozen_biases
+from moe_lightning.training.optim.rows import keep_from_ddp
 from moe_lightning.training.run_state import RunState
 from moe_lightning.training.step_state import StepState
 
@@ -64,8 +66,8 @@ class LanguageModelModule(LightningModule):
         it is seed_everything's, or else drawn from torch's generator."""
         super().__init__()
         arch.check_attention()
-        balancers = with_implied(balancers, arch.moe)
-        self.balancers = build_balancers(balancers, arch.moe)
+        balancers = with_implied(balancers, arch)
+        self.balancers = build_balancers(balancers, arch)
         config = ModelConfig(
             arch=arch,
             balancers=describe_balancers(balancers),
@@ -117,9 +119,13 @@ class LanguageModelModule(LightningModule):
         if self._initial_weights is not None:
             self._initial_weights.load_into(self.model)
             self._initial_weights = None
-        routers = [layer.router for layer in self.model.moe_layers()]
-        self.balancing = Balancing(self.balancers, routers, sum_over_processes if is_distributed() else None)
+        summing = sum_over_processes if is_distributed() else None
+        self.balancing = Balancing(self.balancers, self._routers, summing)
         self.balancing.frozen = frozen_biases(self.model, self.run_state.config.train_only, self.balancers)
+
+    def _routers(self) -> list[Router]:
+        """Those that are in the model now. A subclass or a callback may have replaced the first ones."""
+        return self.model.routers()
 
     def _build(self) -> CausalLM:
         require(self.arch.vocab_size, NO_VOCABULARY)
@@ -207,6 +213,8 @@ class LanguageModelModule(LightningModule):
         self._take_vocabulary()
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = RunCheckpointIO()
+        if self.arch.lookup is not None:
+            keep_from_ddp(self, f"{MODEL_PREFIX}lookup.weight")
         hooks_of(trainer)
 
     def configure_optimizers(self) -> Any:

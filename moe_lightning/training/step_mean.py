@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from moe_lightning.parallel.collectives import sum_over_processes
-from moe_lightning.shards import local
+from moe_lightning.training.optim.gradients import values_of
 from moe_lightning.training.optim.state import parameters_of
 
 
@@ -55,8 +55,8 @@ class StepMean:
         if any(self.tokens):
             factor = len(self.tokens) * self._unit / sum(self.tokens)
             if factor != 1:
-                gradients = [local(each.grad) for each in parameters_of(optimizer) if each.grad is not None]
-                torch._foreach_mul_(gradients, factor)
+                gradients = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+                torch._foreach_mul_([values_of(gradient) for gradient in gradients], factor)
         elif self.tokens:
             optimizer.zero_grad(set_to_none=True)
         self.tokens = []

@@ -7,10 +7,9 @@ from torch.optim import Optimizer
 from moe_lightning.balancers.ensemble import Balancing
 from moe_lightning.config.model import ModelConfig
 from moe_lightning.model.transformer import CausalLM
-from moe_lightning.shards import local
 from moe_lightning.training.monitor import logs
 from moe_lightning.training.monitor.step_report import MicroBatch, StepReport, report_step
-from moe_lightning.training.optim.gradients import clip_to_norm, gradient_norm
+from moe_lightning.training.optim.gradients import clip_to_norm, gradient_norm, values_of
 from moe_lightning.training.optim.schedule import RateSchedule
 from moe_lightning.training.optim.state import parameters_of
 from moe_lightning.training.step_mean import StepMean
@@ -77,7 +76,7 @@ class StepState:
         self._gradient_norm = gradient_norm(gradients)
         if limit and algorithm == "value":
             for gradient in gradients:
-                local(gradient).clamp_(-limit, limit)
+                values_of(gradient).clamp_(-limit, limit)
         elif limit:
             clip_to_norm(gradients, self._gradient_norm, limit)
 

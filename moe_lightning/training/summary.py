@@ -1,6 +1,7 @@
 """The figures of summary.json."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,8 +13,9 @@ from moe_lightning.data.packing import RecordCounts
 from moe_lightning.kernels.backends import choose_backend
 from moe_lightning.kernels.native.library import kernels_name, serves
 from moe_lightning.kernels.usage import bypassed_fast_paths, expert_backend_used
-from moe_lightning.model.accounting import measure, skeleton
+from moe_lightning.model.accounting import measure, measure_model, skeleton
 from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.checkpoint.format import Progress
 from moe_lightning.runs.record import RunRecord
 from moe_lightning.shards import local
@@ -31,12 +33,16 @@ PRODUCT_DTYPES = {
 }
 
 
-def describe_model(arch: Architecture, experts_per_token: float | None = None) -> dict[str, Any]:
-    size = measure(arch, experts_per_token)
+def describe_model(model: CausalLM | Architecture, validation: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """With a `validation`, the sizes follow the number of experts that its tokens took."""
+    visited = validation.get("experts_per_token_by_layer", validation.get("experts_per_token"))
+    arch = model.arch if isinstance(model, CausalLM) else model
+    size = measure_model(model, visited) if isinstance(model, CausalLM) else measure(model, visited)
     return {
         "total_parameters": size.total_parameters,
         "active_parameters": size.active_parameters,
         "flops_per_token": size.flops_per_token,
+        "uncounted": list(size.uncounted),
         "vocab_size": arch.vocab_size,
     }
 
@@ -88,8 +94,10 @@ class Conditions:
         )
 
 
-def summarize(record: RunRecord, step: int, progress: Progress, conditions: Conditions) -> dict[str, Any]:
-    """The figures that a checkpoint holds too."""
+def summarize(
+    record: RunRecord, step: int, progress: Progress, conditions: Conditions, model: CausalLM | None = None
+) -> dict[str, Any]:
+    """The figures that a checkpoint holds too. A subclass may have made `model` other than its arch."""
     arch = record.config.arch
     return {
         "steps": step,
@@ -101,7 +109,7 @@ def summarize(record: RunRecord, step: int, progress: Progress, conditions: Cond
         "val_loss": None,
         "val_bits_per_byte": None,
         **progress.validation,
-        **describe_model(arch, progress.validation.get("experts_per_token")),
+        **describe_model(model or arch, progress.validation),
         **asdict(conditions),
         "data_sha256": record.training.data_sha256,
         "val_sha256": record.scoring.val_sha256,
@@ -117,7 +125,7 @@ def summarize_training(module: LanguageModelModule, conditions: Conditions) -> d
     assert record is not None
     conditions = replace(conditions, backend=expert_backend_used(module.model) or "dense")
     progress = run.progress(data_cursor={}, stopped=stop_reason(trainer))
-    figures = summarize(record, trainer.global_step, progress, conditions)
+    figures = summarize(record, trainer.global_step, progress, conditions, module.model)
     return {
         **figures,
         **speed_figures(trainer, module.model, run.clock, conditions.backend, figures["flops_per_token"]),

@@ -9,13 +9,13 @@ from moe_lightning.analysis import statistics
 from moe_lightning.analysis.interventions import random_experts
 from moe_lightning.analysis.similarity import expert_similarity
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.model.feedforward import FeedForward
+from moe_lightning.model.feedforward import Experts
 
 ROUTES = torch.tensor([[0, 1], [1, 0], [0, 2], [0, 1]])  # of 4 experts; the last is idle
 
 
 def at_random(seed, tokens=20_000):
-    return random_experts(torch.Size([1, tokens, 2]), 8, torch.Generator().manual_seed(seed))[0]
+    return random_experts(torch.Size([1, tokens, 2]), [8], torch.Generator().manual_seed(seed))[0]
 
 
 def test_usage_and_its_entropy():
@@ -75,7 +75,7 @@ def test_typical_tokens_prefer_evidence_to_a_lucky_share():
 @torch.no_grad()
 def test_similarity_sees_through_the_order_of_hidden_units():
     torch.manual_seed(0)
-    experts = FeedForward(Architecture(d_model=8, n_heads=2, activation="gelu"), hidden=6, experts=4)
+    experts = Experts(Architecture(d_model=8, n_heads=2, activation="gelu"), hidden=6, experts=4)
     order = torch.tensor([3, 0, 5, 1, 2, 4])
     experts.w_in[1], experts.w_out[1] = experts.w_in[0, order], 3 * experts.w_out[0][:, order]
     experts.w_in[2], experts.w_out[2] = experts.w_in[0], -experts.w_out[0]

@@ -251,8 +251,9 @@ def test_quantile_bias_balances_a_varying_number_of_experts():
 def test_target_bias_holds_the_mean_against_a_loss_that_pulls_either_way(pull):
     torch.manual_seed(0)
     moe = MoEConfig(4, 3, zero_experts=4, target_experts=1.5)
-    router = MoELayer(Architecture(d_model=8, moe=moe, init="torch")).router
-    balancing = Balancing(build_balancers(with_implied({}, moe), moe), [router])
+    arch = Architecture(d_model=8, moe=moe, init="torch")
+    router = MoELayer(arch).router
+    balancing = Balancing(build_balancers(with_implied({}, arch), arch), [router])
     optimizer, means = torch.optim.Adam(router.parameters(), lr=0.01), []
     liking = torch.randn(7, 4) / 2
     for _ in range(300):
@@ -267,10 +268,12 @@ def test_target_bias_holds_the_mean_against_a_loss_that_pulls_either_way(pull):
     assert torch.tensor(means[-100:]).view(4, 25).mean(1).tolist() == pytest.approx([1.5] * 4, rel=0.1)
 
 
-def test_state_that_a_checkpoint_cannot_hold_is_named():
+def test_state_that_a_checkpoint_cannot_hold_is_named_and_not_continued_without():
     balancer = ZLoss()
     _, balancing = layer_with({"z": balancer})
     assert balancing.state_dict() == {}
     balancer.seen = {1, 2}
     with pytest.warns(SetupWarning, match="ZLoss.seen changes in training"):
-        balancing.state_dict()
+        state = balancing.state_dict()
+    with pytest.raises(UserError, match=r"could not hold ZLoss\.seen, so a continued run would differ"):
+        layer_with({"z": ZLoss()})[1].load_state_dict(state)

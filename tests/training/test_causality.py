@@ -1,13 +1,24 @@
 """The check that a class of the user's own sees no later token."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 from lightning.pytorch import Trainer
 
-from moe_lightning import Architecture, LanguageModelModule, MoEConfig, Router, UserError
+from moe_lightning import (
+    Architecture,
+    Attention,
+    Block,
+    Head,
+    LanguageModelModule,
+    MoEConfig,
+    PartsConfig,
+    Router,
+    UserError,
+)
 from moe_lightning.cli import run
 from moe_lightning.errors import SetupWarning
 from moe_lightning.model.architecture import RouterConfig
@@ -80,6 +91,27 @@ class OneWeight(Router):
         return scores.amax(-1, keepdim=True)
 
 
+class GuessesTheRows(Router):
+    """Routes by the token before. With a cache it sees only one token, and takes it for a row's first."""
+
+    def select(self, scores, token_ids):
+        before = token_ids.roll(1)
+        before[::16] = 0
+        return torch.stack([before % 4, (before + 1) % 4], dim=-1)
+
+
+class MeanOverRows(Router):
+    def logits(self, x, token_ids):
+        by_position = x.view(-1, min(16, len(x)), x.shape[-1])
+        return super().logits((by_position - by_position.mean(0)).flatten(0, 1), token_ids)
+
+
+class ByPlaceInTheBatch(Router):
+    def select(self, scores, token_ids):
+        first = torch.arange(len(scores)) % 5 % 3
+        return torch.stack([first, first + 1], dim=-1)
+
+
 def arch_with(cls, **moe):
     moe = MoEConfig(4, router=RouterConfig(f"{__name__}.{cls.__name__}", noise=0.1), **moe)
     sites = ["attention", "ffn_hidden", "expert_output"]
@@ -95,6 +127,9 @@ def arch_with(cls, **moe):
         (InTrainingOnly, "in training mode at step 0"),
         (AfterWarmUp, "in training mode at step 10"),
         (BehindAZero, "moved the routing weights of layer 0"),
+        (GuessesTheRows, "something else with a cache.* moved the experts of layer 0 at position"),
+        (MeanOverRows, "depends on the other rows: replacing those moved"),
+        (ByPlaceInTheBatch, "depends on the other rows: running it alone moved"),
         (TooMany, r"select returned .* \[64, 4\]"),
         (OneBased, "from -1 to 3"),
         (OneWeight, r"OneWeight.weigh returned \[64, 1\]"),
@@ -107,8 +142,64 @@ def test_a_faulty_router_is_refused_with_the_evidence(cls, evidence):
 
 def test_noise_state_dropout_and_capacity_are_no_leak_and_no_random_state_moves():
     before = torch.get_rng_state()
-    check_causality(arch_with(Sampling, capacity_factor=1.0), 10)
+    with pytest.warns(SetupWarning, match="random numbers in evaluation"):
+        check_causality(arch_with(Sampling, capacity_factor=1.0), 10)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+class Unmasked(Attention):
+    def forward(self, x, context):
+        return super().forward(x + x.mean(1, keepdim=True), context)
+
+
+class Shifted(Attention):
+    """Mixes in the token before, which a cache does not bring."""
+
+    def forward(self, x, context):
+        return super().forward(x + self.earlier(x, context), context)
+
+    def earlier(self, x, context):
+        return torch.nn.functional.pad(x, (0, 0, 1, -1))
+
+
+class ShiftedWithCache(Shifted):
+    def earlier(self, x, context):
+        so_far = x if context.cache is None else context.cache.remember(("x", self.layer), x)
+        return super().earlier(so_far, context)[:, -x.shape[1] :]
+
+
+class Centred(Head):
+    def forward(self, hidden, embedding):
+        return super().forward(hidden - hidden.mean(-2, keepdim=True), embedding)
+
+
+class Silent(Block):
+    def forward(self, *args):
+        return super().forward(*args)[0], None
+
+
+@pytest.mark.parametrize(
+    "part, cls, evidence",
+    [
+        ("attention", Unmasked, "Unmasked sees later tokens"),
+        ("attention", Shifted, "Shifted computes something else with a cache"),
+        ("attention", ShiftedWithCache, None),
+        ("head", Centred, "moved the logits"),
+        ("block", Silent, "gave 0 routings for 2 MoE layers"),
+    ],
+)
+def test_the_other_parts_are_checked_too(part, cls, evidence):
+    parts = PartsConfig(**{part: f"{__name__}.{cls.__name__}"})
+    with pytest.raises(UserError, match=evidence) if evidence else nullcontext():
+        check_causality(Architecture(20, 16, 2, 2, 16, 32, zero_init_outputs=True, parts=parts), 10)
+
+
+def test_a_router_that_was_put_into_the_model_by_hand_is_checked():
+    arch = Architecture(20, 16, 2, 2, 16, 32)
+    model = LanguageModelModule(arch).model
+    model.blocks[1].ffn.router = NextToken(arch, 1)
+    with pytest.raises(UserError, match="the model sees later tokens"):
+        check_causality(arch, 10, model)
 
 
 class Backwards(torch.nn.Module):

@@ -2,6 +2,7 @@
 
 const analysis = JSON.parse(byId("analysis").textContent);
 const { layers, num_experts: numExperts, top_k: topK, knockouts, saturation } = analysis;
+const expertsIn = (layer) => layer.usage.length; // numExperts is the most that any layer has
 const layerNumbers = layers.map((layer) => layer.layer);
 
 const ordinal = (n) => n + ({ one: "st", two: "nd", few: "rd" }[ORDINALS.select(n)] ?? "th");
@@ -136,7 +137,8 @@ function drawInterventions() {
 
 function drawLayers(now) {
   const besideChance = (figure) => (figure ? `${percent(figure.value, 1)} (${percent(figure.chance, 1)})` : "–");
-  const most = `(of ${fixed(Math.log(numExperts))})`;
+  const limits = new Set(layers.map((layer) => fixed(Math.log(expertsIn(layer)))));
+  const most = `(of ${[...limits].join(" or ")})`;
   const columns = {
     layer: ({ layer }) => element("button", { id: `layer-${layer}`, ariaLabel: `layer ${layer}` }, layer),
     ...(analysis.varies && { "experts per token": (layer) => fixed(layer.experts_per_token) }),
@@ -168,13 +170,13 @@ function drawExperts(now) {
   const typical = (each) => tokenWith(percent(each.share), each);
   const cells = layer.usage.map((share, expert) => [
     chip("row", expert, now),
-    fixed(share * numExperts),
+    fixed(share * expertsIn(layer)),
     signed(knockouts?.increase[now.index][expert], 4) + noiseOf(now.index, expert),
     percent(share * layer.experts_per_token, 1),
     tokenList(layer.typical_tokens[expert].map(typical)),
   ]);
   const rows = fillTable(byId("expert-table"), ["expert", "load", "knocked out", "chance", "typical tokens"], cells);
-  if (now.expert == null) return;
+  if (!rows[now.expert]) return;
   rows[now.expert].classList.add("selected");
   byId("expert-table").parentElement.scrollTop = rows[now.expert].offsetTop - 80;
 }
@@ -183,7 +185,9 @@ function drawMaps(now) {
   const layer = layers[now.index];
   const colours = BLUE_WHITE_RED;
   const byLayer = { rows: layerNumbers, rowName: "layer", colours, onPick: select, marked: [now.index, now.expert] };
-  const load = layers.map(({ usage }) => usage.map((share) => share * numExperts));
+  const load = layers.map(({ usage }) =>
+    range(numExperts).map((expert) => (expert < usage.length ? usage[expert] * usage.length : null)),
+  );
   heatMap(byId("usage"), { ...byLayer, values: load, stops: [0, 1, Math.max(2, largest(load))], format: fixed });
   if (knockouts) {
     const most = largest(knockouts.increase);
@@ -192,7 +196,7 @@ function drawMaps(now) {
     const isUnsure = (r, c) => values[r][c] != null && !(Math.abs(values[r][c]) > 2 * (errors[r][c] ?? Infinity));
     heatMap(byId("knockouts"), { ...byLayer, values, stops: [-most, 0, most], format, isUnsure, remark: noiseOf });
   }
-  const pairs = { rows: range(numExperts), rowName: "expert", square: true };
+  const pairs = { rows: range(expertsIn(layer)), rowName: "expert", square: true };
   const busiest = largest(layer.co_activation ?? []);
   heatMap(byId("co-activation"), {
     ...pairs,
@@ -202,7 +206,7 @@ function drawMaps(now) {
     format: percent,
   });
   heatMap(byId("similarity"), { ...pairs, values: layer.similarity, colours, stops: [-1, 0, 1], format: fixed });
-  const chance = layer.experts_per_token / numExperts;
+  const chance = layer.experts_per_token / expertsIn(layer);
   byId("pair-chance")?.replaceChildren(percent(layer.co_activation_chance));
   byId("domain-chance")?.replaceChildren(percent(chance));
   heatMap(byId("domain-shares"), {
@@ -235,8 +239,9 @@ function draw() {
   const subject = now.expert == null ? "by the expert with" : `where expert ${now.expert} has`;
   byId("coloured").textContent = now.rank == null ? subject : `${subject} the`;
   for (const node of document.querySelectorAll(".layer-number")) node.textContent = layerNumbers[now.index];
+  const experts = range(expertsIn(layers[now.index]));
   keepingFocus(() => {
-    byId("legend").replaceChildren(...range(numExperts).map((expert) => chip("legend", expert, now)));
+    byId("legend").replaceChildren(...experts.map((expert) => chip("legend", expert, now)));
     byId("texts").replaceChildren(...analysis.texts.flatMap((text) => routedText(text, now.index, byExpert(now))));
     if (analysis.varies) drawDemand(now);
     drawLayers(now);

@@ -30,6 +30,12 @@ def arch_at(arch: Architecture, width: int) -> Architecture:
     moe = arch.moe
     if moe is not None and moe.d_expert is not None:
         moe = replace(moe, d_expert=scale(moe.d_expert))
+    if moe is not None:
+        by_layer = dict(moe.by_layer)
+        for layer, settings in moe.by_layer.items():
+            if settings.get("d_expert") is not None:
+                by_layer[layer] = settings | {"d_expert": scale(settings["d_expert"])}
+        moe = replace(moe, by_layer=by_layer)
     resized = replace(
         arch,
         d_model=width,

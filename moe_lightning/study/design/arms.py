@@ -118,6 +118,8 @@ class Arm:
         moe = self.arch.moe
         if moe is None:
             return f"dense, hidden {self.arch.d_ff}"
+        if moe.by_layer:
+            return f"{self.arch.describe_experts()}, by layer"
         shared = f" + {moe.shared_experts} shared" if moe.shared_experts else ""
         return f"{moe.describe_choice()} of {moe.num_experts}{shared}, hidden {self.arch.d_expert}"
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from moe_lightning.study.design.arms import Arm, Study
@@ -28,13 +29,13 @@ def match_of(arm: Arm, study: Study) -> Match:
 
 
 def outline_arm(arm: Arm, study: Study) -> ArmOutline:
-    moe = arm.arch.moe
+    layers = arm.arch.moe_settings
     return ArmOutline(
         model=arm.describe(),
         **asdict(arm.size),
         vocab_size=arm.arch.vocab_size,
-        top_k=moe.top_k if moe else None,
-        planned_experts_per_token=moe.expected_experts if moe else None,
+        top_k=max((moe.top_k for moe in layers), default=None),
+        planned_experts_per_token=mean(moe.expected_experts for moe in layers) if layers else None,
         match=match_of(arm, study),
         steps=arm.steps,
         tokens=arm.tokens,

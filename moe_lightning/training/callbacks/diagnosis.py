@@ -42,13 +42,17 @@ def router_gradient_norms(model: CausalLM) -> Tensor:
     return squares.sqrt().cpu()
 
 
+def has_constant_weight(router: Router) -> bool:
+    return router.moe.top_k == 1 and router.moe.renormalizes and type(router).weigh is Router.weigh
+
+
 def observe(report: StepReport, router_gradient_norms: Tensor, balancers: Iterable[str]) -> Observation:
     usage = report.usage
     assert usage is not None
     tags = {name: f"aux/{name}_weighted" for name in balancers}
     weighted_terms = {name: report.scalars[tag] for name, tag in tags.items() if tag in report.scalars}
     return Observation(
-        usage["counts"],
+        list(usage["counts"]),
         usage["largest_logit"],
         usage["dropped_tokens"],
         router_gradient_norms,
@@ -74,13 +78,12 @@ class Diagnosis(Callback):
         self.findings = dict(state_dict["findings"])
 
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        moe = module.arch.moe
-        if moe is None or moe.top_k > 1 or not moe.renormalizes or "no_router_gradient" in self.findings:
+        # A balancer's gradient would hide this fault from the rule.
+        if "no_router_gradient" in self.findings or not any(map(has_constant_weight, module.model.routers())):
             return
-        # A balancer's gradient would hide this one from the rule.
-        if type(module.model.moe_layers()[0].router).weigh is Router.weigh:
-            said_at_setup = moe.router.class_path == "Router"
-            self._report(trainer, "no_router_gradient", CONSTANT_WEIGHT, warn=not said_at_setup)
+        moe = module.arch.moe
+        said_at_setup = moe and moe.top_k == 1 and moe.renormalizes and moe.router.class_path == "Router"
+        self._report(trainer, "no_router_gradient", CONSTANT_WEIGHT, warn=not said_at_setup)
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LanguageModelModule, optimizer: Any) -> None:
         if module.arch.moe and module.step_state.is_logged(trainer):

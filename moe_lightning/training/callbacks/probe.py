@@ -68,7 +68,7 @@ class Probe(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
         self._previous: Tensor | None = None
-        self._usage: dict[int, Tensor] = {}  # [layers, experts] by step
+        self._usage: dict[int, list[Tensor]] = {}  # by step, an [experts] for each layer
         self._store = self.store if trainer.is_global_zero and not trainer.fast_dev_run else None
         if self._store is not None:
             self._store.drop_after(trainer.global_step or -1)
@@ -83,7 +83,7 @@ class Probe(Callback):
         elif self._store is not None:
             for routes in self._store.read(until=trainer.global_step):
                 if torch.equal(routes.input_ids, self.windows.input_ids):  # probe_tokens may have changed
-                    self._remember(routes, module.arch.moe.num_experts)
+                    self._remember(routes, module.arch)
 
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
         if self.windows is None or trainer.sanity_checking or trainer.state.fn != "fit":
@@ -95,8 +95,8 @@ class Probe(Callback):
         layers = module.arch.moe_layers
         recording = self._probe(trainer, module)
         pairs = zip(module.model.moe_layers(), recording.inputs, strict=True)
-        similarity = torch.stack([expert_similarity(layer.experts, inputs) for layer, inputs in pairs])
-        scalars = logs.by_layer("expert_similarity", layers, similarity.nanmean((1, 2)).tolist())
+        similarity = [expert_similarity(layer.experts, inputs) for layer, inputs in pairs]
+        scalars = logs.by_layer("expert_similarity", layers, [float(each.nanmean()) for each in similarity])
         if previous is not None:
             churn = [1 - agreement(*pair) for pair in zip(recording.experts, previous, strict=True)]
             scalars |= logs.by_layer("churn", layers, churn)
@@ -120,20 +120,21 @@ class Probe(Callback):
         for part, mode in modes.items():
             part.training = mode
         routes = ProbeRoutes(trainer.global_step, self.windows.input_ids, recording.experts)
-        self._remember(routes, module.arch.moe.num_experts)
+        self._remember(routes, module.arch)
         if self._store is not None:
             self._store.write(routes)
         return recording
 
-    def _remember(self, routes: ProbeRoutes, num_experts: int) -> None:
+    def _remember(self, routes: ProbeRoutes, arch: Architecture) -> None:
         self._previous = routes.experts
-        self._usage[routes.step] = torch.stack([usage(experts, num_experts) for experts in routes.experts])
+        layers = zip(routes.experts, arch.moe_settings, strict=True)
+        self._usage[routes.step] = [usage(experts, moe.num_experts) for experts, moe in layers]
 
     def _write_tokens(self, writer: "SummaryWriter", arch: Architecture, routes: Tensor, step: int) -> None:
-        assert self.windows is not None and arch.moe is not None
+        assert self.windows is not None
         label = self.speller.label if self.speller else str
-        for layer, experts in zip(arch.moe_layers, routes, strict=True):
-            typical = typical_tokens(experts, self.windows.token_ids, arch.moe.num_experts, TYPICAL_TOKENS)
+        for layer, moe, experts in zip(arch.moe_layers, arch.moe_settings, routes, strict=True):
+            typical = typical_tokens(experts, self.windows.token_ids, moe.num_experts, TYPICAL_TOKENS)
             lines = [
                 f"expert {expert:<3} " + "   ".join(f"{label(i)} {share:.0%}" for i, share, _ in tokens)
                 for expert, tokens in enumerate(typical)
@@ -141,18 +142,17 @@ class Probe(Callback):
             writer.add_text(f"typical_tokens/layer_{layer}", logs.verbatim("\n".join(lines)), step)
 
     def _draw(
-        self, writer: "SummaryWriter", arch: Architecture, routes: Tensor, similarity: Tensor, step: int
+        self, writer: "SummaryWriter", arch: Architecture, routes: Tensor, similarity: list[Tensor], step: int
     ) -> None:
         layers = arch.moe_layers
-        moe = arch.moe
-        assert moe is not None
-        history = torch.stack(list(self._usage.values()), dim=-1)
+        history = [torch.stack(steps, dim=-1).numpy() for steps in zip(*self._usage.values(), strict=True)]
         drawn = {
-            "usage_over_time": pictures.usage_over_time(history.numpy(), layers, list(self._usage)),
-            "similarity": pictures.similarity_map(similarity.numpy(), layers),
+            "usage_over_time": pictures.usage_over_time(history, layers, list(self._usage)),
+            "similarity": pictures.similarity_map([each.numpy() for each in similarity], layers),
         }
-        if moe.top_k > 1:
-            pairs = torch.stack([co_activation(experts, moe.num_experts) for experts in routes])
-            drawn["co_activation"] = pictures.co_activation_map(pairs.numpy(), layers)
+        if routes.shape[-1] > 1:
+            by_layer = zip(routes, arch.moe_settings, strict=True)
+            pairs = [co_activation(experts, moe.num_experts).numpy() for experts, moe in by_layer]
+            drawn["co_activation"] = pictures.co_activation_map(pairs, layers)
         for name, picture in drawn.items():
             writer.add_image(f"probe/{name}", picture, step, dataformats="HWC")

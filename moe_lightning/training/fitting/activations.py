@@ -40,6 +40,7 @@ class LossBytes(NamedTuple):
 
 def block_bytes(arch: Architecture, layer: int, size: ValueBytes, tokens_travel: bool) -> int:
     """For one token."""
+    arch = arch.at_layer(layer)
     queries = arch.n_heads * arch.d_head
     keys = arch.kv_heads * arch.d_head
     kept = 2 * _norm_bytes(arch, size)
@@ -97,6 +98,7 @@ def loss_bytes(arch: Architecture, tokens: int, size: ValueBytes) -> LossBytes:
 
 def least_block_values(arch: Architecture, layer: int, fills_every_slot: bool) -> int:
     """For one token, only what every path keeps, however the tokens are routed."""
+    arch = arch.at_layer(layer)
     width = arch.d_ff
     moe = arch.moe
     if moe is not None and layer in arch.moe_layers:

@@ -186,7 +186,8 @@ class Attempt:
         if self._continued is not None:
             if self.trainer.is_global_zero:
                 self._continued.verify_optimizer_state()
-            self._continued.check_fits(skeleton(self.module.arch))
+            if self.record.config.module_class is None:  # a module of the user's may build another model
+                self._continued.check_fits(skeleton(self.module.arch))
         elif self.setup.start is not None:
             self.setup.start.check_fits(skeleton(self.module.arch))
             self.module.start_from(self.setup.start)

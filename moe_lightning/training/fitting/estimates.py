@@ -9,6 +9,7 @@ from torch import nn
 from moe_lightning.config.run_config import OwnClass, RunConfig
 from moe_lightning.config.trainer import SHARDED_STRATEGIES
 from moe_lightning.model.accounting import skeleton
+from moe_lightning.model.embedding import lookup_tables
 from moe_lightning.parallel.units import float32_parts, sharing_groups
 from moe_lightning.training.fitting.activations import ValueBytes, block_bytes, least_block_values, loss_bytes
 from moe_lightning.training.lightning.strategies import expert_group_size
@@ -84,7 +85,7 @@ def _travelling_bytes(config: RunConfig, tokens: int, expert_group: int | None) 
     if expert_group is None or arch.moe is None:
         return 0
     trips = 6 if config.model.activation_checkpointing else 4  # there and back in each pass of the layer
-    rows = tokens * arch.moe.top_k * len(arch.moe_layers) * config.trainer.accumulate_grad_batches
+    rows = tokens * sum(moe.top_k for moe in arch.moe_settings) * config.trainer.accumulate_grad_batches
     row_bytes = arch.d_model * ValueBytes.of(config.trainer.precision_name).computed
     return trips * rows * row_bytes * (expert_group - 1) / expert_group
 
@@ -115,11 +116,16 @@ class _WeightBytes:
         }
         exact = {weight for part in float32_parts(model.blocks) for weight in part.parameters()}
         experts = {weight for layer in model.moe_layers() for weight in layer.experts.parameters()}
+        tables = lookup_tables(model)
         for name, weight in model.named_parameters():
             is_trained = matches(name, config.model.train_only)
             is_muon = is_trained and rules[weight] == "muon"
             group = group_of.get(weight)
             is_narrowed = group is not None and weight not in exact
+            if weight in tables:  # whole in every process, and its gradient has only the rows that were read
+                self.held += weight.numel() * self._size.stored
+                self.moments += 2 * weight.numel() * self._size.stored if is_trained else 0
+                continue
             if expert_group is not None and weight in experts:
                 share = self._add_whole(weight.numel() // expert_group, processes // expert_group, is_trained)
             elif config.trainer.strategy in SHARDED_STRATEGIES:

@@ -1,6 +1,6 @@
 """From what the user gave to a checked config, and on to the DataModule, the module and the Trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ class RunSetup:
         self.twin_of = self._cli.twin_of  # the MoE, if `moe=null` has made this its dense twin
         self.datamodule = self._cli.datamodule
         self.budget_seconds: float | None = None  # if that has decided the number of steps
-        self._check_router_of_start()
+        self._check_classes_of_start()
 
     @classmethod
     def from_argv(
@@ -76,14 +76,12 @@ class RunSetup:
             arguments = arguments.with_flags(layer)
         return RunSetup(arguments, add_flags=self._add_flags)
 
-    def _check_router_of_start(self) -> None:
-        """A router that only the checkpoint names is imported only if `allow` names it too."""
-        moe = self.config.arch.moe
-        if self.start is None or moe is None:
+    def _check_classes_of_start(self) -> None:
+        """A class that only the checkpoint names is imported only if `allow` names it too."""
+        if self.start is None:
             return
-        named = [lookup(layer, "model.arch.moe.router.class_path") for layer in self.arguments.layers]
-        if moe.router.class_path not in named:
-            check_allowed(self.config.arch, self.config.allow)
+        named = {name for layer in self.arguments.layers for name in _texts_in(lookup(layer, "model.arch"))}
+        check_allowed(self.config.arch, [*self.config.allow, *(named & self.config.arch.own_classes.keys())])
 
     def open_data(self) -> Architecture:
         """Read the data, with the tokenizer of `init_from` if any. Returns the architecture for it."""
@@ -162,6 +160,14 @@ class RunSetup:
         return replace(
             record, command=self.arguments.command, origin=origin, budget_seconds=self.budget_seconds
         )
+
+
+def _texts_in(settings: object) -> Iterator[str]:
+    if isinstance(settings, str):
+        yield settings
+    elif isinstance(settings, dict):
+        for value in settings.values():
+            yield from _texts_in(value)
 
 
 def absolute(path: str | Path) -> str:

@@ -16,6 +16,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Par
 
 from moe_lightning.errors import UserError
 from moe_lightning.model.architecture import Architecture
+from moe_lightning.model.embedding import lookup_tables
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.checkpoint.format import in_run_layout
 from moe_lightning.runs.checkpoint.write import write_checkpoint
@@ -59,8 +60,10 @@ class Sharded(ModelParallelStrategy):
         return build_sharded(arch, backend, seed, self.root_device, dtype, group, is_mixed)
 
     def setup(self, trainer: Trainer) -> None:
+        tables = lookup_tables(trainer.lightning_module)  # their gradients are exchanged by rows
         for name, parameter in trainer.lightning_module.named_parameters():
-            if parameter.requires_grad and not is_sharded(parameter):  # each process would train its own
+            is_whole = not is_sharded(parameter) and parameter not in tables
+            if parameter.requires_grad and is_whole:  # each process would train its own
                 raise UserError(f"{self.name} shards only what configure_model builds, not {name}. Use ddp")
         super().setup(trainer)
 
@@ -153,9 +156,11 @@ def expert_group_size(
     size = processes if requested is None else requested
     if size < 1 or processes % size:
         raise UserError(f"expert_parallel_size ({size}) must divide the number of processes ({processes})")
-    if arch.moe.num_experts % size:
-        raise UserError(
-            f"{size} processes cannot share model.arch.moe.num_experts={arch.moe.num_experts} evenly. "
-            "Set --expert_parallel_size to a number that divides it, or use --trainer.strategy=fsdp2"
-        )
+    for layer, moe in zip(arch.moe_layers, arch.moe_settings, strict=True):
+        section = f"moe.by_layer.{layer}" if "num_experts" in arch.moe.by_layer.get(layer, {}) else "moe"
+        if moe.num_experts % size:
+            raise UserError(
+                f"{size} processes cannot share model.arch.{section}.num_experts={moe.num_experts} evenly. "
+                "Set --expert_parallel_size to a number that divides it, or use --trainer.strategy=fsdp2"
+            )
     return size

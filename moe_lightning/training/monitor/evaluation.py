@@ -12,7 +12,7 @@ from moe_lightning.training.monitor.metrics import ExpertUsage, LanguageLoss, su
 
 
 def usage_metric(arch: Architecture) -> ExpertUsage:
-    return ExpertUsage(len(arch.moe_layers), arch.moe.num_experts if arch.moe else 0)
+    return ExpertUsage([moe.num_experts for moe in arch.moe_settings])
 
 
 class Evaluation:
@@ -46,7 +46,7 @@ class Evaluation:
             **self.loss.compute(),
             "max_violation": float(usage["max_violation"].max()),
             "dead_experts": int(usage["dead_experts"].sum()),
-            "expert_usage": usage["shares"].tolist(),
+            "expert_usage": [shares.tolist() for shares in usage["shares"]],
             "experts_per_token": float(usage["experts_per_token"].mean()),
             "experts_per_token_by_layer": usage["experts_per_token"].tolist(),
         }

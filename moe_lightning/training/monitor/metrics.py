@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -71,14 +72,17 @@ class LanguageLoss(Sums):
 class ExpertUsage(Sums):
     """How each MoE layer spread its tokens."""
 
-    def __init__(self, layers: int, experts: int) -> None:
-        super().__init__(layers, experts + 5)  # counts, then the five sums of `observe`
+    def __init__(self, experts: Sequence[int]) -> None:
+        """`experts` has each layer's number of them."""
+        super().__init__(len(experts), max(experts, default=0) + 5)  # counts, then the five sums of `observe`
+        self.experts = list(experts)
 
     @staticmethod
     @torch.no_grad()
     def observe(routings: Sequence[Routing]) -> Tensor:
         """What `update` takes, still on the routings' device."""
         rows = []
+        most = max((routing.num_experts for routing in routings), default=0)
         for routing in routings:
             tokens = routing.mask.sum()
             dropped = (routing.dropped & routing.mask[:, None]).sum()
@@ -86,22 +90,22 @@ class ExpertUsage(Sums):
             counts = routing.without_zero_weights().counts()
             zeroed = routing.assigned().sum() - counts.sum()
             extras = [tokens, dropped, zeroed, routing.entropy() * tokens, largest_logit * tokens]
-            rows.append(torch.cat([counts, torch.stack(extras)]))
+            rows.append(torch.cat([F.pad(counts, (0, most - len(counts))), torch.stack(extras)]))
         return torch.stack(rows) if rows else torch.zeros(0, 5)
 
-    def compute(self) -> dict[str, Tensor]:
-        """Each value is [layers], but `counts` and `shares` are [layers, experts]."""
-        counts = self.sums[:, :-5]
+    def compute(self) -> dict[str, Any]:
+        """Each value is [layers], but `counts` and `shares` are lists with an [experts] for each layer."""
+        counts = [row[:experts] for row, experts in zip(self.sums, self.experts, strict=True)]
         tokens, dropped, zeroed, entropy, largest_logit = self.sums[:, -5:].unbind(-1)
-        assignments = counts.sum(-1).clamp(min=1)
+        assignments = self.sums[:, :-5].sum(-1)
         return {
             "counts": counts,
-            "shares": counts / assignments[:, None],
+            "shares": [each / each.sum().clamp(min=1) for each in counts],
             "router_entropy": entropy / tokens.clamp(min=1),
             "largest_logit": largest_logit / tokens.clamp(min=1),
-            "max_violation": max_violation(counts),
-            "dead_experts": (counts == 0).sum(-1),
-            "dropped_tokens": dropped / assignments,
-            "experts_per_token": counts.sum(-1) / tokens.clamp(min=1),
-            "zeroed_weights": zeroed / (counts.sum(-1) + zeroed).clamp(min=1),
+            "max_violation": torch.stack([max_violation(each) for each in counts]),
+            "dead_experts": torch.stack([(each == 0).sum() for each in counts]),
+            "dropped_tokens": dropped / assignments.clamp(min=1),
+            "experts_per_token": assignments / tokens.clamp(min=1),
+            "zeroed_weights": zeroed / (assignments + zeroed).clamp(min=1),
         }

@@ -1,5 +1,6 @@
 """Builds the optimiser: which parameters get which rule and which rate."""
 
+from collections.abc import Set
 from typing import Any, Literal
 
 import torch
@@ -7,9 +8,11 @@ from torch import nn
 
 from moe_lightning.config.optim import OWN_RATES, OptimConfig
 from moe_lightning.errors import require
+from moe_lightning.model.embedding import lookup_tables
 from moe_lightning.model.head import Head
 from moe_lightning.model.roles import parameter_roles
 from moe_lightning.training.optim.muon import MuonWithAdamW
+from moe_lightning.training.optim.rows import BY_ROWS
 
 Rule = Literal["muon", "adamw", "adamw_without_decay"]
 
@@ -44,7 +47,8 @@ def build_optimizer(
     """One optimiser for all parameters. Each group keeps its peak rate as `peak_lr`."""
     if backend is None:
         backend = str(getattr(model, "backend", "auto"))
-    return optimizer_for(parameter_rules(model, config), config, backend, own_rates(model, config))
+    tables = lookup_tables(model)
+    return optimizer_for(parameter_rules(model, config), config, backend, own_rates(model, config), tables)
 
 
 def optimizer_for(
@@ -52,7 +56,9 @@ def optimizer_for(
     config: OptimConfig,
     backend: str = "auto",
     rates: dict[nn.Parameter, str] | None = None,
+    tables: Set[torch.Tensor] = frozenset(),
 ) -> torch.optim.Optimizer:
+    """`tables` are updated only in the rows that have a gradient."""
     settings: dict[Rule, dict[str, float]] = {
         "adamw": {"lr": config.lr, "weight_decay": config.weight_decay},
         "adamw_without_decay": {"lr": config.lr, "weight_decay": 0.0},
@@ -62,19 +68,21 @@ def optimizer_for(
     rates = rates or {}
     for rule, values in settings.items():
         # torch updates a group in one call, which cannot span the two meshes of expert parallelism.
-        alike: dict[tuple[str | None, object], list[nn.Parameter]] = {}
+        alike: dict[tuple[str | None, bool, object], list[nn.Parameter]] = {}
         for parameter in rules:
             if rules[parameter] == rule:
-                key = rates.get(parameter), getattr(parameter, "device_mesh", None)
+                key = rates.get(parameter), parameter in tables, getattr(parameter, "device_mesh", None)
                 alike.setdefault(key, []).append(parameter)
-        for (own_rate, _), parameters in alike.items():
+        for (own_rate, is_table, _), parameters in alike.items():
             group: dict[str, Any] = {"params": parameters, **values}
             if own_rate is not None:
                 group["lr"] = getattr(config, own_rate)
                 group["setting"] = own_rate
+            if is_table:
+                group[BY_ROWS] = True
             group["peak_lr"] = group["lr"]
             groups.append(group)
-    if config.name == "muon":
+    if config.name == "muon" or tables:  # torch's AdamW cannot update single rows
         muon = MuonWithAdamW(groups, betas=config.betas, eps=config.eps, momentum=config.muon_momentum)
         muon.backend = backend
         return muon

@@ -11,6 +11,7 @@ from moe_lightning.devices.cards import is_before_ampere
 from moe_lightning.kernels.fast_path import HasFastPaths, fast_path
 from moe_lightning.kernels.muon import fast_muon
 from moe_lightning.shards import local, local_rows, whole
+from moe_lightning.training.optim.rows import BY_ROWS, update_rows
 
 
 def iteration_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
@@ -64,6 +65,9 @@ class MuonWithAdamW(HasFastPaths, torch.optim.Optimizer):
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             if group["muon"]:
                 self._muon(group, parameters)
+            elif group.get(BY_ROWS):
+                for table in parameters:
+                    update_rows(group, table, self.state[table])
             else:
                 self._adamw(group, parameters)
         return loss
