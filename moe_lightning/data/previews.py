@@ -9,9 +9,10 @@ from operator import itemgetter
 import numpy as np
 
 from moe_lightning.data.cache import cached_with_warnings, entry_folder
-from moe_lightning.data.readers.documents import read_file, require_split_on
+from moe_lightning.data.readers.documents import read_file
 from moe_lightning.data.readers.fields import describe_fields, named_fields, prompt_fields
 from moe_lightning.data.readers.pieces import Findings
+from moe_lightning.data.readers.surveys import require_split_on
 from moe_lightning.data.sources.formats import format_by_suffix
 from moe_lightning.data.sources.mix import Listings
 from moe_lightning.data.sources.remote import Unreachable

@@ -13,8 +13,11 @@ import pyarrow.parquet
 import pytest
 
 from moe_lightning.data.readers import limits
+from moe_lightning.data.readers.documents import read_source
 from moe_lightning.data.readers.json_records import json_records
 from moe_lightning.data.readers.pieces import PIECE_CHARACTERS, cut
+from moe_lightning.data.sources.listing import list_files
+from moe_lightning.data.sources.source import Source
 from moe_lightning.errors import SetupWarning, UserError
 
 DOCUMENTS = ['Zoë said, "go"; we went.', "two\n\nparagraphs", "NA", "null", "007", "2024-01-02", " 钵\t🙂 "]
@@ -234,3 +237,21 @@ def test_the_first_shard_of_an_archive_is_the_first_by_name(write, read):
     write("TinyStories_all_data.tar.gz", archive(shards))
     assert read("TinyStories_all_data.tar.gz", max_shards=1) == ["story 0"]
     assert read("TinyStories_all_data.tar.gz") == ["story 1", "story 0", "story 2"]
+
+
+@pytest.mark.parametrize("order", [("test", "train"), ("train", "valid")])
+def test_an_archive_with_parts_is_refused_before_its_held_out_text_is_read(order, write, read):
+    write("set.tar.gz", archive({f"set/{part}.txt": part.encode() for part in order}))
+    source = Source(("set.tar.gz",))
+    texts = []
+    with pytest.raises(UserError, match=r"holds a train part and also set/(test|valid)\.txt.*Unpack it"):
+        for piece in read_source(source, list_files(source), "reading"):
+            texts.append(piece.text)
+    assert set(texts) <= {"train"}
+    assert read("set.tar.gz", by_parts=False) == list(order)
+
+
+def test_an_archive_goes_on_after_its_members_were_listed(write, read):
+    texts = {f"test/{name}.txt": random.Random(name).randbytes(100_000).hex() for name in "abc"}
+    write("set.tar.gz", archive({name: text.encode() for name, text in texts.items()}))
+    assert read("set.tar.gz") == list(texts.values())

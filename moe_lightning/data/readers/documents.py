@@ -31,7 +31,6 @@ from moe_lightning.errors import UserError
 
 UNREADABLE_SUFFIXES = (".zip", ".7z", ".rar", ".xlsx", ".xls", ".docx", ".pdf")
 PIECES_PER_PROGRESS_UPDATE = 256
-SEARCHED_CHARACTERS = 1 << 26  # for data.split_on
 
 Pieces = Generator[Piece, None, None]  # closing it closes the file that it is reading
 
@@ -55,26 +54,6 @@ def read_source(
 def read_file(source: Source, file: SourceFile, findings: Findings | None = None) -> Pieces:
     with _open(file) as content:
         yield from _read_opened(content, file, source, findings or Findings())
-
-
-def require_split_on(source: Source, files: Sequence[SourceFile]) -> None:
-    """Some texts of a source may lack `data.split_on`, but if all do, it is mistyped."""
-    findings = Findings()
-    pieces = (piece for file in files for piece in read_file(source, file, findings))
-    characters = 0
-    with closing(pieces):
-        for piece in pieces:
-            characters += len(piece.text)
-            if findings.has_met_split_on or characters > SEARCHED_CHARACTERS:
-                break
-    if "text" in findings.formats and not findings.has_met_split_on:
-        where = (
-            f"the first {SEARCHED_CHARACTERS:,} characters of " if characters > SEARCHED_CHARACTERS else ""
-        )
-        raise UserError(
-            f"data.split_on, {source.split_on!r}, is nowhere in {where}{source.name}. "
-            "Change it, or set it to null"
-        )
 
 
 def _sampled(pieces: Pieces, sample: Sample) -> Pieces:
@@ -168,7 +147,7 @@ def _read_content(
         )
     try:
         if file_format == "tar":
-            for member, member_content in archive_members(content, name, source.max_shards):
+            for member, member_content in archive_members(content, name, source):
                 yield from _read_content(member_content, f"{name}/{member}", source, findings)
         elif file_format == "text":
             yield from text_pieces(_decode(content, name, source), name, source, findings)

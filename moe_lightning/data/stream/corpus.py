@@ -17,6 +17,7 @@ from moe_lightning.data.held_out.excerpts import TrainedText, ValidationText
 from moe_lightning.data.held_out.sample import read_ahead
 from moe_lightning.data.packing import Documents, Rows
 from moe_lightning.data.previews import Preview, preview_sources
+from moe_lightning.data.readers.surveys import find_feature
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.sources.mix import Listings, list_sources
 from moe_lightning.data.sources.source import SourceFile
@@ -169,6 +170,17 @@ class StreamedCorpus(Corpus[StreamCursor]):
                 "the files of data.source have changed since this run streamed them. "
                 "Restore them, or start a new run"
             )
+        if saved.get("ignored_features"):
+            self._refuse_features()
+
+    def _refuse_features(self) -> None:
+        for source in self.sources:
+            found = find_feature(source.reader.source, source.files)
+            if found is not None:
+                file, feature = found
+                raise UserError(
+                    f"{file.path} is now read with {feature}, so it gives other text than this run streamed"
+                )
 
     def load_cursor(self, saved: dict[str, Any], layout: Layout) -> StreamCursor:
         processes = saved["processes"]

@@ -263,6 +263,8 @@ def _checkpoint_from_2(contents: Plain, folder: Path | None) -> Plain:
         "stopped": old.get("stopped"),
         "causality_unchecked": old.get("causality_unchecked", False),
     }
+    if "processes" in old["data_cursor"]:  # a stream has no hash to tell that a file now gives other text
+        training["data_cursor"] = {**training["data_cursor"], "ignored_features": True}
     if old.get("reading_rules", 1) == 1 and _may_be_read_otherwise(config.get("data") or {}):
         training["data_cursor"] = {**training["data_cursor"], "heads": []}  # no files match this
     return {**contents, "record": record, "training": training}
