@@ -104,8 +104,6 @@ class ModuleHooks(Callback):
         module.balancing.totals = {}
         use_sparse_gradient(module.model, True)
         module.model.set_training_step(trainer.global_step)
-        if not module.automatic_optimization:
-            warn("under manual optimisation, call self.finish_step() after each step of the optimiser")
         for optimizer in trainer.optimizers:
             compat.unscale_before_clipping(optimizer)
         if len(trainer.optimizers) == 1:
@@ -128,6 +126,11 @@ class ModuleHooks(Callback):
             torch.cuda.manual_seed(seed)
         elif device.type != "cpu":
             torch.manual_seed(seed)
+
+    def on_train_batch_end(self, trainer: Trainer, module: ModuleParts, *_: Any) -> None:
+        # Under manual optimisation Lightning skips the module's optimizer_step, which would have done this.
+        if not module.automatic_optimization and module.model.training_step != trainer.global_step:
+            module.finish_step()
 
     def on_before_backward(self, trainer: Trainer, module: ModuleParts, loss: Tensor) -> None:
         if not module.automatic_optimization:  # then the accumulation is the subclass's own

@@ -6,9 +6,9 @@ from fractions import Fraction
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 
-from moe_lightning import UserError, cli
+from moe_lightning import Architecture, CorpusDataModule, LanguageModelModule, MoEConfig, UserError, cli
 from moe_lightning.cli import run
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
@@ -123,3 +123,27 @@ def test_state_that_would_not_load_stops_the_run_with_its_weights_safe(fit_small
     with pytest.raises(UserError, match=r"KeepsAnObject holds fractions\.Fraction"):
         fit_small("run", callback)
     assert Checkpoint(tmp_path / "run/checkpoints/best.ckpt").step == 4
+
+
+class Manual(LanguageModelModule):
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        optimizer.step()
+
+
+def test_manual_optimisation_moves_the_schedule_and_the_biases_unasked(small_corpus):
+    arch = Architecture(d_model=16, n_heads=2, n_layers=1, d_ff=32, context_length=16, moe=MoEConfig(4, 2))
+    trained = []
+    for module_class in (LanguageModelModule, Manual):
+        module = module_class(arch=arch, balancers={"bias": {"class_path": "SignBias"}}, seed=0)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = Trainer(accelerator="cpu", max_steps=4, limit_val_batches=0, **quiet)
+        trainer.fit(module, CorpusDataModule(small_corpus, batch_size=4))
+        trained.append(module.model.state_dict())
+    torch.testing.assert_close(*trained)
