@@ -94,7 +94,8 @@ class _RecordReader:
         self.answers_only = source.loss_on != "all"  # where a record has answers
         self.has_own_prompt = has_own_prompt
         self.is_text_field = field is not None and normalized(field) in USUAL_TEXT_FIELDS
-        self.is_plain = self.is_text_field and self.prompt is None and source.loss_on != "answers"
+        has_answers = self.prompt is not None or source.loss_on == "answers" or field == COMPLETION_FIELD
+        self.is_plain = field != IDS_FIELD and not has_answers
 
     def location(self, number: int) -> str:
         unit = "row" if self.is_table else "line"
@@ -107,8 +108,8 @@ class _RecordReader:
         if self.template is not None:
             return self._from_template(self.template, record, number)
         value = record[self.field] if self.field in record else require_field(record, self.field or "text")
-        if self.is_plain and isinstance(value, str):
-            return Piece(value, True, True)
+        if self.is_plain and isinstance(value, str) and (self.is_text_field or not turns_in(value)):
+            return Piece(value, True, True)  # the usual case, which is kept short for speed
         return self._document(value, record, number, f"the field {self.field!r}")
 
     def _document(self, value: Any, record: dict[str, Any], number: int, what: str) -> Piece:
