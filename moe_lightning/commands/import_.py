@@ -5,10 +5,8 @@ from moe_lightning.commands.parsing import verb_parser
 from moe_lightning.commands.shell import CHAT_FLAGS, command, short
 from moe_lightning.convert.agreement import Conversion
 from moe_lightning.convert.importing import import_run
-from moe_lightning.data.tokenize.tokenizers import PublishedTokenizer
 from moe_lightning.extras import import_transformers
 from moe_lightning.model.accounting import measure
-from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
 
 CHAT_WINDOW = 1024  # most chats fit into this many tokens
@@ -29,15 +27,14 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     import_transformers().logging.disable_progress_bar()
     conversion = import_run(args.source, args.run, args.tokenizer, args.context_length)
-    print_new_run(args.run, conversion)
+    is_from_transformers = bool(conversion.tokenizer and conversion.tokenizer.get("options"))
+    print_new_run(args.run, conversion, ids_were_compared=is_from_transformers)
 
 
-def print_new_run(run: str, conversion: Conversion) -> None:
+def print_new_run(run: str, conversion: Conversion, ids_were_compared: bool = False) -> None:
     size = measure(conversion.model.arch)
-    checkpoint = Checkpoint(run)
-    tokenizer = checkpoint.open_tokenizer() if checkpoint.tokenizer else None
-    is_chat_model = tokenizer is not None and tokenizer.chat_template is not None
-    was_compared = isinstance(tokenizer, PublishedTokenizer) and tokenizer.publication.options
+    tokenizer = conversion.tokenizer or {}
+    is_chat_model = bool(tokenizer.get("chat_template"))
     generate = f"{command('generate')} {short(run)}"
     print_fields(
         {
@@ -45,18 +42,18 @@ def print_new_run(run: str, conversion: Conversion) -> None:
             "total_parameters": size.total_parameters,
             "active_parameters": size.active_parameters,
             "largest_logit_difference": f"{conversion.logit_difference:.1e}",
-            "token_ids": "the same as transformers gives" if was_compared else None,
+            "token_ids": "the same as transformers gives" if ids_were_compared else None,
             "to_try_it": f"{generate} {CHAT_FLAGS}" if is_chat_model else generate,
-            "to_train_it": _fit_command(run, checkpoint, is_chat_model),
+            "to_train_it": _fit_command(run, conversion.model.arch.context_length, is_chat_model),
         }
     )
 
 
-def _fit_command(run: str, checkpoint: Checkpoint, is_chat_model: bool) -> str:
+def _fit_command(run: str, context_length: int, is_chat_model: bool) -> str:
     fit = f"{command('fit')} --config {short(RunFolder(run).config)}"
-    if checkpoint.record.has_readable_data:
+    if RunFolder(run).read_record().has_readable_data:
         return fit
     if not is_chat_model:
         return f"{fit} --data.source my.txt"
-    window = min(CHAT_WINDOW, checkpoint.arch.context_length)
+    window = min(CHAT_WINDOW, context_length)
     return f"{fit} --data.source chats.jsonl --model.arch.context_length {window} --data.batch_size 1"

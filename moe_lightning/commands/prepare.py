@@ -26,7 +26,7 @@ def main(argv: list[str]) -> None:
 
 
 def print_corpus(corpus: PreparedCorpus) -> None:
-    totals = asdict(corpus)
+    totals = asdict(corpus) | _dropped(corpus.dropped_by_template)
     del totals["sources"]
     if len(corpus.sources) == 1:
         (source,) = corpus.sources
@@ -34,8 +34,12 @@ def print_corpus(corpus: PreparedCorpus) -> None:
         print_fields(totals | details)
         return
     for source in corpus.sources:
-        fields = asdict(source) | {"begins": repr(source.begins)}
+        fields = asdict(source) | {"begins": repr(source.begins)} | _dropped(source.dropped_by_template)
         del fields["fields"]
         print_fields(fields)
         print()
     print_fields({"source": "the whole mix", **totals})
+
+
+def _dropped(share: float) -> dict[str, str | None]:
+    return {"dropped_by_template": f"{share:.1%} of the text" if share else None}

@@ -33,6 +33,7 @@ def print_figures(figures: dict[str, Any]) -> None:
     share = figures["share_trained_on"]
     fields["share_trained_on"] = "not known" if share is None else f"{share:.1%} of the scored text"
     fields["val_left_out"] = f"{figures['val_left_out']:.1%}" if figures["val_left_out"] else None
+    fields["unknown_characters"] = figures["unknown_characters"] or None
     if figures.get("causality_unchecked"):
         fields["warning"] = UNCHECKED
     for source, loss in figures.get("val_loss_by_source", {}).items():

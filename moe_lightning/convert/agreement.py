@@ -1,6 +1,6 @@
 """Whether a converted model computes what its source does."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ class Conversion(NamedTuple):
 
     model: CausalLM
     logit_difference: float  # the largest, from its source's
+    tokenizer: dict[str, Any] | None  # as it is stored
 
 
 def _logits(model: nn.Module, ids: Tensor, positions: Tensor) -> Tensor:

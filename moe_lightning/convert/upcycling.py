@@ -113,7 +113,7 @@ def upcycle_run(run: str | Path, new: str | Path, allow: Sequence[str] = (), **o
         warn(f"unlike {run}, {new} will not export: {refusal}")
 
     write_run(new, model, checkpoint.tokenizer, checkpoint.as_origin("upcycle"))
-    return Conversion(model, difference)
+    return Conversion(model, difference, checkpoint.tokenizer)
 
 
 def _export_refusal(arch: Architecture) -> str | None:

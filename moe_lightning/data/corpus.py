@@ -12,7 +12,7 @@ from moe_lightning.data.packing import Documents, RecordCounts, Rows, check_reco
 from moe_lightning.data.previews import Preview, show_tokens
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.sources.mix import Listings, WeightedSource
-from moe_lightning.data.tokenize.marks import Tokens, ids_of
+from moe_lightning.data.tokenize.marks import MARKED_DTYPE, UNKNOWN, Tokens, ids_of
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.data.windows import ValidationWindows
 from moe_lightning.errors import UserError, warn
@@ -96,6 +96,7 @@ class Corpus(ABC, Generic[Cursor]):
     sources: Sequence[CorpusSource]
     data_sha256: str | None = None  # these two are known only if the whole text has been read
     train_tokens: int | None = None
+    has_unknown_characters = False  # in the held-out text of a character model
 
     def __init__(
         self,
@@ -188,6 +189,8 @@ class Corpus(ABC, Generic[Cursor]):
         pairs = zip(self.sources, self.validation_rows(context_length), strict=True)
         tokens = [source.validation.tokens if rows is None else rows for source, rows in pairs]
         windows = ValidationWindows(tokens, [source.share for source in self.sources], context_length, limit)
+        if self.has_unknown_characters:
+            self._count_unknown_characters(windows)
         unscored = windows.source_without_targets()
         if unscored is not None:
             raise UserError(
@@ -195,6 +198,24 @@ class Corpus(ABC, Generic[Cursor]):
                 "Raise data.val_tokens or data.val_fraction, or set data.loss_on to all"
             )
         return windows
+
+    def _count_unknown_characters(self, windows: ValidationWindows) -> None:
+        """They are not scored. If they are most of a source, a loss on the rest would say nothing of it."""
+        unknown = np.zeros(len(self.sources), np.int64)
+        known = np.zeros_like(unknown)
+        for number in range(len(windows)):
+            source, tokens = windows.marked(number)
+            count = np.count_nonzero(tokens[1:].astype(MARKED_DTYPE) & UNKNOWN)
+            unknown[source] += count
+            known[source] += len(tokens) - 1 - count
+        for each, own_unknown, own_known in zip(self.sources, unknown, known, strict=True):
+            if own_unknown > own_known:
+                share = own_unknown / (own_unknown + own_known)
+                raise UserError(
+                    f"the model has no token for {share:.0%} of the characters of {each.validation.name}. "
+                    "Score it with a model of --data.tokenizer=byte"
+                )
+        windows.unknown_characters = int(unknown.sum())
 
     def check_document_ends(self, eot_id: int) -> None:
         """A file of ready tokens may end its documents with another token than the tokenizer does."""
@@ -231,7 +252,7 @@ class Corpus(ABC, Generic[Cursor]):
 
     @abstractmethod
     def check_length(self, context_length: int) -> None:
-        """Refuses a source whose training part does not fill a window."""
+        """Refuses a source whose training part does not fill a window, or has a character with no token."""
 
     @abstractmethod
     def check_loaders(self, layout: Layout) -> None:

@@ -20,7 +20,7 @@ from moe_lightning.data.tokenize.marks import NO_TOKEN
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.data.vocabulary import names_tokenizer
 from moe_lightning.data.windows import ValidationWindows
-from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.errors import SetupWarning, UserError, note
 
 # The fields of DataSettings, but not frozen: Lightning's Tuner, for one, assigns to `batch_size`.
 _MutableSettings: Any = make_dataclass(
@@ -55,6 +55,7 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
         self._binding: Binding | None = None
         self._corpus: Corpus[Any] | None = None
         self.padding: int | None = None  # the tokens that only fill the latest batch, if records are packed
+        self.unknown_characters = 0  # in the latest validation windows
         self._tokenizer_was_given = False
         self._opened_with: dict[str, Any] = {}  # the settings that the corpus was opened with
         self._cursor: Any = None  # None until training has moved it
@@ -234,7 +235,14 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
         return TrainingBatches(self._open_corpus(), self._current_cursor(), self._layout())
 
     def validation_windows(self) -> ValidationWindows:
-        return self._current_corpus().validation_windows(self._bound.context_length, self.val_tokens)
+        windows = self._current_corpus().validation_windows(self._bound.context_length, self.val_tokens)
+        if windows.unknown_characters not in (0, self.unknown_characters):
+            note(
+                f"the model has no token for {windows.unknown_characters:,} of the characters that it is "
+                "validated on. It reads a similar one in their place, and they are not scored"
+            )
+        self.unknown_characters = windows.unknown_characters
+        return windows
 
     def val_dataloader(self) -> ValidationBatches:
         """Batches of `input_ids`, `targets` (-100 where padded), and each row's `bytes` and `source`."""

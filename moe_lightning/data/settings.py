@@ -10,6 +10,7 @@ from moe_lightning.errors import UserError, warn
 from moe_lightning.setting import Effect, setting
 
 Holdout = Literal["sample", "tail", "legacy"]
+Markers = Literal["text", "tokens"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class DataSettings:
         holdout: What is validated on. With sample it is text from all over the source, and nothing that is
             trained on is scored. With tail it is the end of the text, as it is. Some runs of release 0.2 and
             earlier have legacy, which keeps their split and their windows.
+        markers: How a special token's spelling in a plain text is read: as text, or as that token (tokens).
+            If null it is text, but a text that looks like a chat in its template is refused.
     """
 
     source: str | list[str] | dict[str, Any] = setting(BUILT_IN, Effect.READING, is_path=True)
@@ -87,6 +90,7 @@ class DataSettings:
     loss_on: LossOn | None = setting(None, Effect.FIXED, kept=True)
     token_dtype: TokenType = "uint16"
     holdout: Holdout = setting("sample", Effect.FIXED, kept=True)
+    markers: Markers | None = setting(None, Effect.FIXED, kept=True)
 
     def __post_init__(self) -> None:
         self._require_at_least("val_tokens", 1)
@@ -101,6 +105,8 @@ class DataSettings:
             raise UserError("data.max_tokens limits a store, and data.stream has none. Use trainer.max_steps")
         if self.holdout not in get_args(Holdout):
             raise UserError(f"data.holdout is {self.holdout!r}, but must be sample or tail")
+        if self.markers not in (None, *get_args(Markers)):
+            raise UserError(f"data.markers is {self.markers!r}, but must be text or tokens")
         if self.val_seed is not None and self.holdout == "tail":
             raise UserError("data.val_seed draws a sample, and data.holdout is tail. Set that to sample")
         if self.val_seed is not None and self.holdout == "legacy" and self.stream:

@@ -127,6 +127,7 @@ class ValidationWindows:
         context_length: int,
         limit: int | None,
     ) -> None:
+        self.unknown_characters = 0  # that a character model never saw, and that are therefore not scored
         self._sources = sources
         self.sources = [each.tokens if isinstance(each, Rows) else each for each in sources]
         spans = []

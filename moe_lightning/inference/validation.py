@@ -19,6 +19,7 @@ def validate_run(
     model = load_model(checkpoint, allow, device)
     data = open_run_data(checkpoint, dict(data_flags))
     figures = evaluate(model, data.val_dataloader(), data.val_names)
+    figures["unknown_characters"] = data.unknown_characters
     figures["validated_on"] = data.validated_on
     figures["val_left_out"] = data.val_left_out
     figures["share_trained_on"] = share_trained_on(checkpoint, data, dict(data_flags))

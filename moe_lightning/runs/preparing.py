@@ -20,6 +20,7 @@ class PreparedSource:
     characters: int
     tokens: int
     scored_tokens: int
+    dropped_by_template: float  # the share of its characters, such as the reasoning of earlier turns
     train_tokens: int
     held_out_tokens: int
     validated_on: str
@@ -40,6 +41,7 @@ class PreparedCorpus:
     characters: int
     tokens: int
     scored_tokens: int
+    dropped_by_template: float
     train_tokens: int
     held_out_tokens: int
     validated_on: str
@@ -54,12 +56,15 @@ def prepare(arguments: Arguments) -> PreparedCorpus:
     settings = _data_settings(arguments)
     corpus = open_corpus(settings, _tokenizer_of_init_from(arguments, settings))
     sources = [_describe(*pair) for pair in zip(corpus.sources, corpus.previews, strict=True)]
+    characters = sum(source.characters for source in sources)
+    dropped = sum(source.dropped_by_template * source.characters for source in sources)
     return PreparedCorpus(
         documents=sum(source.documents for source in sources),
         empty_documents=sum(source.empty_documents for source in sources),
-        characters=sum(source.characters for source in sources),
+        characters=characters,
         tokens=sum(source.tokens for source in sources),
         scored_tokens=sum(source.scored_tokens for source in sources),
+        dropped_by_template=dropped / max(characters, 1),
         train_tokens=sum(source.train_tokens for source in sources),
         held_out_tokens=sum(source.held_out_tokens for source in sources),
         validated_on=corpus.validated_on,
@@ -94,6 +99,7 @@ def _tokenizer_of_init_from(arguments: Arguments, settings: DataSettings) -> Tok
 
 def _describe(source: StoredSource, preview: Preview) -> PreparedSource:
     store = source.store
+    store.check_trainable()
     return PreparedSource(
         source=source.name,
         share=float(source.share),
@@ -102,6 +108,7 @@ def _describe(source: StoredSource, preview: Preview) -> PreparedSource:
         characters=store.counts.characters,
         tokens=len(store.tokens),
         scored_tokens=len(store.tokens) - store.unscored,
+        dropped_by_template=store.dropped_by_template,
         train_tokens=len(source.train),
         held_out_tokens=source.held_out.selection.tokens,
         validated_on=source.validation.name,

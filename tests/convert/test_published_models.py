@@ -224,3 +224,21 @@ def test_fp8_without_accelerate_is_refused_before_any_weight_is_looked_for(their
     monkeypatch.setattr(loader, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install accelerate"):
         loader.ModelLoader("model")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_documents_are_validated_as_transformers_scores_each_alone(stream, original, capsys):
+    texts = [f"Stop {n} is {n * n} miles off." for n in range(6)]
+    Path("texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    tokenizer = AutoTokenizer.from_pretrained(original)
+    model = AutoModelForCausalLM.from_pretrained(original)
+    rows = [torch.tensor([[*tokenizer.encode(text), END]]) for text in texts]
+    total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+    count = sum(row.numel() - 1 for row in rows)
+
+    cli.run(["import", original, "run"])
+    capsys.readouterr()
+    flags = ["--data.source=texts.jsonl", "--data.document_mask=true", f"--data.stream={stream}"]
+    cli.run(["validate", "run", *flags, "--json"])
+    figures = json.loads(capsys.readouterr().out)
+    assert (figures["val_tokens"], figures["val_loss"]) == (count, pytest.approx(total / count, abs=1e-4))

@@ -2,7 +2,10 @@
 
 import json
 import random
+import shutil
+from itertools import islice
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
 from tokenizers import Tokenizer as Backend
@@ -297,3 +300,37 @@ def test_a_long_chat_is_rendered_no_more_often_than_a_short_one(name, monkeypatc
     monkeypatch.setattr(tokenizer.in_transformers, "apply_chat_template", counted)
     encoded(tokenizer, chat(*(f"turn {n}" for n in range(2000))))
     assert sum(lengths) < 3 * 2000
+
+
+def test_prepare_gives_the_share_that_a_template_drops_also_after_an_interruption(
+    write, prepare, monkeypatch
+):
+    byte_tokenizer(PLAIN.replace("m.content", "m.content.split('</think>')[-1]"))
+    chats = [{"messages": chat(f"Is {n} far?", "<think>Two miles.</think>No.")} for n in range(20)]
+    write("chats.jsonl", "".join(json.dumps(each) + "\n" for each in chats))
+    result = prepare("chats.jsonl", tokenizer="tokenizer")
+    assert result["dropped_by_template"] == pytest.approx(20 * len("Two miles.") / result["characters"])
+    shutil.rmtree(result["sources"][0]["store"])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("moe_lightning.data.store.building._append", Mock(side_effect=KeyboardInterrupt))
+        prepare("chats.jsonl", tokenizer="tokenizer")
+    assert prepare("chats.jsonl", tokenizer="tokenizer") == result
+
+
+@pytest.mark.filterwarnings("error::moe_lightning.errors.SetupWarning")
+@pytest.mark.parametrize("stream", [False, True])
+def test_chats_that_are_already_written_out_need_a_setting(stream, write, module, prose):
+    tokenizer = byte_tokenizer(PLAIN)
+    texts = [f"<|open|>user\n{prose(4, n)}</s>\n<|open|>assistant\nNo.</s>\n" for n in range(60)]
+    write("rendered.jsonl", texts)
+    settings = {"tokenizer": "tokenizer", "stream": stream, "batch_size": 2, "document_mask": True}
+    with pytest.raises(UserError, match=r"already written out\. Set --data\.markers=tokens"):
+        module("rendered.jsonl", 200, **settings)
+    for markers in ("tokens", "text"):
+        data = module("rendered.jsonl", 200, markers=markers, **settings)
+        (batch,) = islice(data.train_dataloader(), 1)
+        second = batch["input_ids"][0][batch["document_ids"][0] == 1]
+        assert tokenizer.decode(second[:-1]) in texts
+        assert second.tolist().count(tokenizer.vocabulary["<|open|>"]) == (2 if markers == "tokens" else 0)
+    with pytest.raises(UserError, match="char and byte"):
+        module("rendered.jsonl", tokenizer="byte", markers="tokens", stream=stream)

@@ -38,14 +38,15 @@ def open_store(
     separator: str | None,
     max_tokens: int | None,
     division: Division,
+    markers: str | None = None,
 ) -> Store:
     """The store of these files, built now if the cache lacks it. Without a tokenizer it holds characters."""
     stored_tokenizer = None if tokenizer is None else tokenizer.to_dict()
-    key = [reading_key(source, files), stored_tokenizer, separator, max_tokens, division.key()]
+    key = [reading_key(source, files), stored_tokenizer, separator, max_tokens, division.key(), markers]
     folder = entry_folder("tokens", key)
 
     def build(partial: Path) -> dict[str, Any]:
-        encoder = Encoder(tokenizer or GrowingAlphabet(), separator)
+        encoder = Encoder(tokenizer or GrowingAlphabet(), separator, markers)
         with kept_until_done(partial.with_suffix(".progress")) as progress:
             return _build(partial, source, files, encoder, max_tokens, division, progress)
 
@@ -78,7 +79,7 @@ def _build(
                 writer.add(batch, sides, tokens, np.diff(ends, prepend=0))
                 break
             writer.add(batch, sides, tokens, lengths)
-    return writer.finish(source)
+    return writer.finish(source) | {"dropped_by_template": journal.share_left_out}
 
 
 def _without_first_separator(batch: list[Piece]) -> list[Piece]:
@@ -93,6 +94,8 @@ class _StoreWriter:
     def __init__(self, folder: Path, encoder: Encoder) -> None:
         self.path = folder / TOKENS_FILE
         self.tokenizer = encoder.tokenizer
+        self.marks_plain_text = encoder.marks_plain_text
+        self.reads_markers = encoder.markers == "tokens"  # they then stand for no bytes
         self.counter = DocumentCounter(encoder.separator)
         self.index = IndexWriter(folder)
         self.dtype: np.dtype = np.dtype(np.uint8)
@@ -115,7 +118,7 @@ class _StoreWriter:
         self.dtype = _append(self.path, self.dtype, tokens)
 
         ids = tokens
-        if not self.is_all_plain:
+        if self.marks_plain_text or not self.is_all_plain:
             self.unscored += int(np.count_nonzero(~is_scored(tokens)))
             ids = ids_of(tokens)
         if len(ids) and self.tokens >= self.offsets[-1].tokens + TOKENS_BETWEEN_OFFSETS:
@@ -160,8 +163,8 @@ class _StoreWriter:
     def _does_alter(self, text: bytes) -> bool:
         """Whether the tokenizer gives another text back, as one that ignores case does."""
         if self._alters_text is None:
-            self._alters_text = False
-            if isinstance(self.tokenizer, SubwordTokenizer):
+            self._alters_text = self.reads_markers
+            if isinstance(self.tokenizer, SubwordTokenizer) and not self.reads_markers:
                 start = text[:PROBED_BYTES].decode(errors="ignore").strip()
                 ids, _ = self.tokenizer.encode_batch([start])
                 self._alters_text = self.tokenizer.decode(ids).strip() != start
@@ -172,7 +175,7 @@ class _StoreWriter:
             raise no_text(source)
         bytes_read = self.counter.bytes_with_separators
         tolerance = 0.01 * bytes_read + 8
-        if self.is_all_plain and abs(self.text_bytes - bytes_read) > tolerance:
+        if self.is_all_plain and not self.reads_markers and abs(self.text_bytes - bytes_read) > tolerance:
             warn(
                 f"the tokenizer alters {source.name}: its tokens stand for {self.text_bytes:,} bytes, and "
                 f"the text has {bytes_read:,}. Bits per byte will not compare with another tokenizer's"

@@ -61,6 +61,7 @@ class StoredCorpus(Corpus[int]):
         super().__init__(tokenizer, sources, previews, listings)
         self.data_sha256 = data_sha256
         self.train_tokens = sum(len(source.train) for source in sources)
+        self.has_unknown_characters = any(source.held_out.store.unknown for source in sources)
 
     def trained_text(self) -> list[TrainedText]:
         return [source.trained for source in self.sources]
@@ -81,6 +82,7 @@ class StoredCorpus(Corpus[int]):
 
     def check_length(self, context_length: int) -> None:
         for source in self.sources:
+            source.store.check_trainable()
             if len(source.train) <= (1 if source.is_packed else context_length):
                 raise too_short(source.name, context_length)
 
@@ -135,7 +137,10 @@ def open_corpus(settings: DataSettings, tokenizer: Tokenizer | None = None) -> S
     store_tokenizer = None if isinstance(tokenizer, CharTokenizer) else tokenizer
 
     def store_of(source: Source, division: Division) -> Store:
-        return open_store(source, listings[source], store_tokenizer, separator, settings.max_tokens, division)
+        files = listings[source]
+        return open_store(
+            source, files, store_tokenizer, separator, settings.max_tokens, division, settings.markers
+        )
 
     sample = Division(settings.sample_seed, settings.val_fraction)
     divisions = [sample if settings.is_sampled(entry) else Division() for entry in mix]

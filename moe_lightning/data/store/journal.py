@@ -47,41 +47,45 @@ class Journal:
         self.encoder = encoder
         self.path = folder / "journal.npy"
         self.position = 0
+        self._characters = 0
+        self._left_out = 0
+
+    @property
+    def share_left_out(self) -> float:
+        """Of the characters so far, those that the chat template dropped."""
+        return self._left_out / max(self._characters, 1)
 
     def encode(self, batch: list[Piece]) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(self.encoder.tokenizer, SubwordTokenizer):  # the others are quicker than a disk
             return self.encoder.encode(batch)
-        text_hash = xxh3_64_intdigest("\0".join([piece.text for piece in batch]).encode())
+        text = "\0".join([piece.text for piece in batch])
+        text_hash = xxh3_64_intdigest(text.encode())
         self.path.touch()
         with self.path.open("r+b") as file:
             file.seek(self.position)
-            encoded = _read_entry(file, text_hash)
-            if encoded is None:
-                encoded = self.encoder.encode(batch)
+            entry = _read_entry(file, text_hash)
+            if entry is None:
+                self.encoder.left_out = 0
+                entry = [*self.encoder.encode(batch), np.array(self.encoder.left_out)]
                 file.seek(self.position)
                 file.truncate()
-                _write_entry(file, text_hash, *encoded)
+                for array in (*entry, np.array(_checksum(text_hash, entry), np.uint64)):
+                    np.save(file, array)
             self.position = file.tell()
-        return encoded
+        tokens, lengths, left_out = entry
+        self._characters += len(text) - (len(batch) - 1)
+        self._left_out += int(left_out)
+        return tokens, lengths
 
 
-def _write_entry(file: IO[bytes], text_hash: int, tokens: np.ndarray, lengths: np.ndarray) -> None:
-    np.save(file, tokens)
-    np.save(file, lengths)
-    np.save(file, np.array(_checksum(text_hash, tokens, lengths), np.uint64))
-
-
-def _read_entry(file: IO[bytes], text_hash: int) -> tuple[np.ndarray, np.ndarray] | None:
+def _read_entry(file: IO[bytes], text_hash: int) -> list[np.ndarray] | None:
+    """A batch's tokens, their number for each piece, and the number of characters that were left out."""
     try:
-        tokens = np.load(file)
-        lengths = np.load(file)
-        checksum = int(np.load(file))
+        *entry, checksum = [np.load(file) for _ in range(4)]
     except (EOFError, ValueError):  # the journal ends here, perhaps halfway through an entry
         return None
-    if checksum != _checksum(text_hash, tokens, lengths):
-        return None
-    return tokens, lengths
+    return entry if checksum.tolist() == _checksum(text_hash, entry) else None
 
 
-def _checksum(text_hash: int, tokens: np.ndarray, lengths: np.ndarray) -> int:
-    return xxh3_64_intdigest(tokens.tobytes() + lengths.tobytes(), text_hash)
+def _checksum(text_hash: int, entry: list[np.ndarray]) -> int:
+    return xxh3_64_intdigest(b"".join(array.tobytes() for array in entry), text_hash)

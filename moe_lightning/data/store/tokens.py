@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,8 @@ import numpy as np
 from moe_lightning.data.store.counts import Counts
 from moe_lightning.data.store.index import Selection, Side, ends_of
 from moe_lightning.data.tokenize.encoding import no_end_of_text
-from moe_lightning.data.tokenize.marks import ids_of, translated
-from moe_lightning.data.tokenize.tokenizers import Tokenizer
+from moe_lightning.data.tokenize.marks import UNKNOWN, UNSCORED, ids_of, translated, with_mark
+from moe_lightning.data.tokenize.tokenizers import CharTokenizer, Tokenizer, unknown_character
 from moe_lightning.errors import UserError
 
 TOKENS_FILE = "tokens.bin"
@@ -92,6 +93,8 @@ class Store:
     alphabet: str | None  # of a store of characters, in the order of their numbers
     unscored: int
     has_records: bool
+    dropped_by_template: float  # the share of the chats' characters, such as the reasoning of earlier turns
+    unknown: str = ""  # the characters for which the tokenizer has only stand-ins
 
     @classmethod
     def from_entry(cls, name: str, folder: Path, content: dict[str, Any]) -> "Store":
@@ -105,6 +108,7 @@ class Store:
             alphabet=content["alphabet"],
             unscored=content["unscored"],
             has_records=content["has_records"],
+            dropped_by_template=content["dropped_by_template"],
         )
 
     def side(self, side: Side) -> Selection:
@@ -116,17 +120,21 @@ class Store:
         return SelectedTokens(self.tokens, selection)
 
     def in_vocabulary(self, tokenizer: Tokenizer, separator: str | None) -> "Store":
-        """A store of characters serves any character tokenizer that knows them, such as that of a mix."""
+        """A store of characters serves any character tokenizer, such as that of a mix or of a trained run."""
         if self.alphabet is None:
             return self
+        assert isinstance(tokenizer, CharTokenizer)
         if separator is None and tokenizer.eot_id is None:
             raise no_end_of_text()
-        try:
-            character_ids = tokenizer.encode(self.alphabet)
-        except UserError as error:
-            raise UserError(f"{self.name}: {error}") from None
-        translation = np.array([tokenizer.eot_id or 0, *character_ids], tokenizer.dtype)
-        return replace(self, tokens=replace(self.tokens, translation=translation))
+        ids, is_unknown = tokenizer.encode_with_stand_ins(self.alphabet)
+        translation = np.insert(with_mark(ids, is_unknown, UNKNOWN | UNSCORED), 0, tokenizer.eot_id or 0)
+        unknown = "".join(compress(self.alphabet, is_unknown))
+        return replace(self, tokens=replace(self.tokens, translation=translation), unknown=unknown)
+
+    def check_trainable(self) -> None:
+        """A model can be scored on a text with characters that it has no token for, but cannot learn it."""
+        if self.unknown:
+            raise UserError(f"{self.name}: {unknown_character(self.unknown[0])}")
 
     def start_of_tail(self, val_fraction: float, tokenizer: Tokenizer) -> int:
         """The first token of the held-out end. The cut is by bytes, so it is the same for all tokenizers."""

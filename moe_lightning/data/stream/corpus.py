@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,12 +58,12 @@ class StreamedCorpus(Corpus[StreamCursor]):
     def __init__(
         self,
         tokenizer: Tokenizer,
-        separator: str | None,
+        settings: DataSettings,
         sources: list[StreamedSource],
         previews: list[Preview],
         listings: Listings,
     ) -> None:
-        self.separator = separator
+        self._new_encoder = partial(Encoder, tokenizer, settings.separator_text, settings.markers)
         super().__init__(tokenizer, sources, previews, listings)
         # A stream has no hash of its text. But a cursor is surely wrong in files of other sizes, or in a
         # source that starts with other bytes.
@@ -92,7 +93,7 @@ class StreamedCorpus(Corpus[StreamCursor]):
         streamed = self.sources[source]
         whole = SourceReader(streamed.reader.source, streamed.files)
         pieces, _ = read_ahead((piece for _, piece in whole.pieces(Position())), characters)
-        tokens, _ = Encoder(self.tokenizer, self.separator).encode(pieces)
+        tokens, _ = self._new_encoder().encode(pieces)
         return tokens
 
     def _pack_training(self, source: int, context_length: int) -> Rows | None:
@@ -102,12 +103,12 @@ class StreamedCorpus(Corpus[StreamCursor]):
             return None
         ahead, _ = look_ahead(streamed.reader.source, streamed.files)
         spread = ahead[:: math.ceil(len(ahead) / COUNTED_RECORDS)]
-        tokens, lengths = Encoder(self.tokenizer, self.separator).encode(spread)
+        tokens, lengths = self._new_encoder().encode(spread)
         documents = Documents(lengths.cumsum(), np.array([is_record(piece) for piece in spread]))
         return Rows(tokens, documents, context_length)
 
     def check_length(self, context_length: int) -> None:
-        encoder = Encoder(self.tokenizer, self.separator)
+        encoder = self._new_encoder()
         for source in self.sources:
             source.check_length(encoder, context_length)
 
@@ -126,7 +127,7 @@ class StreamedCorpus(Corpus[StreamCursor]):
         lane = Lane(
             number=layout.rank * loaders + own,
             lanes=layout.world_size * loaders,
-            encoder=Encoder(self.tokenizer, self.separator),
+            encoder=self._new_encoder(),
             context_length=layout.context_length,
             seed=layout.seed,
             shuffle_buffer=cursor.shuffle_buffer,
@@ -208,4 +209,4 @@ def open_stream(settings: DataSettings, tokenizer: Tokenizer | None = None) -> S
     previews = preview_sources(listings, use_cache=False)
     sources = open_sources(mix, listings, settings, tokenizer)
     own_previews = [previews[entry.source] for entry in mix]
-    return StreamedCorpus(tokenizer, settings.separator_text, sources, own_previews, listings)
+    return StreamedCorpus(tokenizer, settings, sources, own_previews, listings)

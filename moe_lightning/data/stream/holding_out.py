@@ -211,7 +211,7 @@ def _sample(reader: SourceReader, settings: DataSettings, tokenizer: Tokenizer) 
         sampled[xxh3_64_intdigest(piece.text.encode())] = spans
         for part, is_held_out in cut_out(piece, spans):
             (held_out if is_held_out else trained).append(part)
-    encoder = Encoder(tokenizer, settings.separator_text)
+    encoder = Encoder(tokenizer, settings.separator_text, settings.markers)
     excerpts = (
         Excerpt.of(part, tokens, tokenizer, runs_on=False) for part, tokens in encoded(held_out, encoder)
     )
@@ -222,7 +222,7 @@ def _start_of(
     reader: SourceReader, tokenizer: Tokenizer, wanted: float, max_fraction: float, settings: DataSettings
 ) -> tuple[list[Excerpt], Position]:
     """The first `wanted` tokens, but at most `max_fraction` of all, and where training may begin."""
-    encoder = Encoder(tokenizer, settings.separator_text)
+    encoder = Encoder(tokenizer, settings.separator_text, settings.markers)
     positions = []
     excerpts = []
     tokens_read = 0

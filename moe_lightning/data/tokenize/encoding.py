@@ -96,6 +96,10 @@ class Encoder:
             )
         return self.tokenizer.reading_markers()
 
+    @property
+    def marks_plain_text(self) -> bool:
+        return bool(self._start_ids) or self.markers == "tokens"
+
     @cached_property
     def _start_ids(self) -> list[int]:
         if isinstance(self.tokenizer, Tokenizer) and self.separator is None:

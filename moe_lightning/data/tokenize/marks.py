@@ -1,7 +1,8 @@
 """Marks are flags in the high bits of a token, above its id.
 
 They lie there so that they pass through stores, streams and windows together with the token. Throughout
-`data`, "tokens" may carry marks and "ids" never do. Plain text in a store has no marks.
+`data`, "tokens" may carry marks and "ids" never do. Plain text in a store has none, unless it has start
+tokens or its markers are read as tokens.
 """
 
 from typing import Any, Protocol
@@ -13,7 +14,8 @@ UNSCORED = 1 << 31  # the token is an input, but not a target
 INSIDE_DOCUMENT = 1 << 30  # the token ends no document, even if it is the end-of-text token
 STARTS_DOCUMENT = 1 << 29  # it begins a packed record, or what came before it went to another loader
 PADDING = 1 << 28  # it fills a row of packed records
-ID_BITS = PADDING - 1
+UNKNOWN = 1 << 27  # it stands in for a character that the model never saw, and is not scored
+ID_BITS = UNKNOWN - 1
 IGNORED_TARGET = -100
 NO_TOKEN = -1  # as a `document_end`, it lets only marks begin a document
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from moe_lightning.data.readers.chats import Message, Span
 from moe_lightning.errors import UserError
 
-CURE = "Use a tokenizer whose template writes it, or take it out of the chats"
+CURE = "Use a tokenizer with another template, or chats that this one can write"
 UNFINISHED_WORD = re.compile(r"[^\s>\]:]*\Z")
 # A template may cut a message at a tag such as </think>, and JSON rewrites the other characters.
 BETWEEN_PASSAGES = re.compile(r'<[^<>]*>|[\n\t"\\]')

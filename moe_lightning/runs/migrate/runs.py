@@ -80,6 +80,8 @@ def _with_its_split(values: Plain) -> Plain:
     data = values.get("data")
     if not isinstance(data, dict) or "val_fraction" not in data:  # it is imported, or has data of its own
         return values
+    if values.get("init_from") or data.get("tokenizer") not in (None, "char", "byte", "bpe"):
+        data = {"markers": "text", **data}  # its tokenizer may have a chat template
     return {**values, "data": {**_EARLIER_DATA_DEFAULTS, "holdout": _holdout(data), **data}}
 
 
