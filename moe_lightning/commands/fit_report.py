@@ -12,7 +12,7 @@ import torch
 
 from moe_lightning.analysis.health import UNCHECKED
 from moe_lightning.commands.output import print_fields, printable
-from moe_lightning.commands.shell import command, program, short
+from moe_lightning.commands.shell import CHAT_FLAGS, command, program, short
 from moe_lightning.config.run_config import RunConfig
 from moe_lightning.devices.processors import precision_advice
 from moe_lightning.errors import warn
@@ -66,7 +66,8 @@ class FitReport:
         if summary["sample"]:
             print("\nsample\n" + textwrap.indent(printable(summary["sample"]), "  | ", lambda _: True))
         if attempt.folder is not None:
-            _print_next_commands(summary, attempt.folder, attempt.module)
+            has_chats = any(each.is_chat for each in getattr(attempt.setup.datamodule, "previews", []))
+            _print_next_commands(summary, attempt.folder, attempt.module, has_chats)
 
     def already_finished(self, attempt: Attempt, summary: dict[str, Any]) -> None:
         assert attempt.folder is not None
@@ -225,6 +226,8 @@ def _print_losses(summary: dict[str, Any], folder: RunFolder | None) -> None:
     print(line)
     if validation := _validation(summary["validated_on"], summary["val_left_out"]):
         print(f"  on {validation}")
+    if summary["val_loss_before"] is not None:
+        print(f"  {summary['val_loss_before']:.4f} before tuning")
     for source, loss in summary.get("val_loss_by_source", {}).items():
         print(f"  {loss:.4f} on {printable(source)}")
     best = better_than_last(summary["history"])
@@ -263,7 +266,9 @@ def _usage_of_layer(shares: list[float]) -> str:
     return f"{cells}  {min(shares):.1%} to {max(shares):.1%}"
 
 
-def _print_next_commands(summary: dict[str, Any], folder: RunFolder, module: LanguageModelModule) -> None:
+def _print_next_commands(
+    summary: dict[str, Any], folder: RunFolder, module: LanguageModelModule, has_chats: bool
+) -> None:
     print("\nnext")
     if summary["stopped"] == OUT_OF_TIME:
         print(f"  {command('fit')} --config {short(folder.config)}  # to continue")
@@ -277,6 +282,11 @@ def _print_next_commands(summary: dict[str, Any], folder: RunFolder, module: Lan
     allow = "".join(f" --allow {class_path}" for class_path in module.arch.own_classes)
     has_better = better_than_last(summary["history"]) is not None and folder.best.exists()
     weights = short(folder.best if has_better else folder.path)
-    print(f"  {command('generate')} {weights} --prompt {shlex.quote(prompt)}{allow}")
+    flags = f"--prompt {shlex.quote(prompt)}"
+    if has_chats and tokenizer.chat_template is not None:
+        flags = CHAT_FLAGS
+    elif has_chats:  # a character model may not know the letters of a question of ours
+        flags = f"--chat {flags}"
+    print(f"  {command('generate')} {weights} {flags}{allow}")
     if moe is not None:
         print(f"  {command('analyze')} {weights}{allow}")

@@ -9,9 +9,10 @@ from operator import itemgetter
 import numpy as np
 
 from moe_lightning.data.cache import cached_with_warnings, entry_folder
+from moe_lightning.data.readers.chats import Chat
 from moe_lightning.data.readers.documents import read_file
 from moe_lightning.data.readers.fields import describe_fields, named_fields, prompt_fields
-from moe_lightning.data.readers.pieces import Findings
+from moe_lightning.data.readers.pieces import Findings, Piece
 from moe_lightning.data.readers.surveys import require_split_on
 from moe_lightning.data.sources.formats import format_by_suffix
 from moe_lightning.data.sources.mix import Listings
@@ -32,6 +33,7 @@ class Preview:
     start: str = ""  # of the first document
     features: Sequence[str] = ()
     unread_fields: Sequence[str] = ()
+    is_chat: bool = False  # whether the first document is
 
     @property
     def read_as(self) -> str:
@@ -98,16 +100,16 @@ def _cached_preview(source: Source, files: Sequence[SourceFile]) -> Preview:
 def _preview(source: Source, files: Sequence[SourceFile]) -> Preview:
     """Reads files until one has text, and the first file of each format."""
     findings = Findings()
-    start = ""
+    first: Piece | None = None
     formats_opened = set()
     for file in files:
         file_format = format_by_suffix(file.path)
-        if start and file_format in formats_opened:
+        if first and file_format in formats_opened:
             continue
         formats_opened.add(file_format)
         with closing(read_file(source, file, findings)) as pieces:
-            first_text = next((piece.text for piece in pieces if piece.text), "")
-        start = start or first_text
+            first_of_file = next((piece for piece in pieces if piece.text), None)
+        first = first or first_of_file
     has_template = source.template is not None or bool(prompt_fields(source))
     if has_template and findings.fields:
         _require_template_fields(source, files, findings)
@@ -116,9 +118,10 @@ def _preview(source: Source, files: Sequence[SourceFile]) -> Preview:
     return Preview(
         formats=sorted(findings.formats),
         fields=findings.fields,
-        start=start[:SHOWN_CHARACTERS],
+        start=first.text[:SHOWN_CHARACTERS] if first else "",
         features=sorted(findings.features),
         unread_fields=sorted(findings.unread_fields),
+        is_chat=first is not None and isinstance(first.structure, Chat),
     )
 
 

@@ -4,6 +4,7 @@ These are hooks that a subclass often overrides without calling `super()`, so a 
 module puts it before all others.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -88,6 +89,8 @@ class ModuleHooks(Callback):
     def on_fit_start(self, trainer: Trainer, module: ModuleParts) -> None:
         run = module.run_state
         run.seed = gather_from_processes(run.seed)[0]  # each process may have drawn its own
+        if not run.is_restored:
+            run.val_loss_before = None
         check_device(trainer, module)
         if run.config.check_causality:
             check_causality(run.config.arch, max(0, trainer.max_steps), module.model)
@@ -157,7 +160,11 @@ class ModuleHooks(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, module: ModuleParts) -> None:
         result = self.evaluation.result()
         reshard(trainer, module.model)
-        if trainer.sanity_checking or not result["val_tokens"]:  # a subclass may validate in its own way
+        if not result["val_tokens"]:  # a subclass may validate in its own way
+            return
+        if trainer.sanity_checking:
+            if trainer.num_sanity_val_steps == math.inf and trainer.global_step == 0:
+                module.run_state.val_loss_before = result["val_loss"]
             return
         module.run_state.validation = result
         if trainer.state.fn != "fit":  # this is what `Trainer.validate` returns

@@ -40,6 +40,7 @@ class RunState:
         self.clock = TrainingClock()
         self.history: list[HistoryEntry] = []
         self.validation: dict[str, Any] = {}  # the latest, under the names of summary.json
+        self.val_loss_before: float | None = None  # of the weights that the run started from
         self.is_unchecked = False  # whether any of its training has skipped the check for leaks
 
     def adopt_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -110,6 +111,7 @@ class RunState:
             data_cursor=data_cursor,
             stopped=stopped,
             causality_unchecked=self.is_unchecked,
+            val_loss_before=self.val_loss_before,
         )
 
     def restore(self, record: RunRecord, progress: Progress) -> None:
@@ -119,6 +121,7 @@ class RunState:
         self.history = list(progress.history)
         self.validation = progress.validation
         self.is_unchecked = progress.causality_unchecked
+        self.val_loss_before = progress.val_loss_before
 
 
 def record_of(config: RunConfig, tokenizer: Tokenizer | None, data: object, trainer: Trainer) -> RunRecord:

@@ -69,6 +69,7 @@ class Conditions:
     records: int | None
     records_cut: int | None
     records_left_out: int | None
+    unknown_characters: int  # in the validation text of a character model, which are not scored
 
     @classmethod
     def before_training(
@@ -91,6 +92,7 @@ class Conditions:
             validated_on=getattr(data, "validated_on", None),
             val_left_out=getattr(data, "val_left_out", None),
             **describe_records(data),
+            unknown_characters=getattr(data, "unknown_characters", 0),
         )
 
 
@@ -106,6 +108,7 @@ def summarize(
         "tokens": progress.tokens,
         "train_seconds": progress.train_seconds,
         "tokens_per_second": progress.tokens / progress.train_seconds if progress.tokens else 0.0,
+        "val_loss_before": progress.val_loss_before,
         "val_loss": None,
         "val_bits_per_byte": None,
         **progress.validation,

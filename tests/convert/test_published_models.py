@@ -20,7 +20,7 @@ from moe_lightning.data.tokenize.marks import ids_of, is_scored
 from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, tokenizer_from_dict
 from moe_lightning.pretrained import loader
 from moe_lightning.runs import migrate
-from tests.chatting import CHATML, save_tokenizer
+from tests.chatting import CHATML, chat, save_tokenizer
 from tests.readers import summary
 
 START, END, USER = 256, 257, 258
@@ -81,14 +81,14 @@ def what_transformers_sees(folder):
     }
 
 
-def tune(small_corpus, *flags):
+def tune(source, *flags):
     small = ["--model.arch.context_length=16", "--data.val_tokens=64", "--trainer.max_steps=2"]
     small += ["--monitor.sample_tokens=2", "--monitor.pictures=false", "--trainer.accelerator=cpu"]
     cli.run(
         [
             "fit",
             "--config=run/config.yaml",
-            f"--data.source={small_corpus}",
+            f"--data.source={source}",
             "--run_dir=tuned",
             *small,
             *flags,
@@ -242,3 +242,23 @@ def test_documents_are_validated_as_transformers_scores_each_alone(stream, origi
     cli.run(["validate", "run", *flags, "--json"])
     figures = json.loads(capsys.readouterr().out)
     assert (figures["val_tokens"], figures["val_loss"]) == (count, pytest.approx(total / count, abs=1e-4))
+
+
+def test_fit_shows_the_loss_before_tuning_and_how_to_chat(original, capsys):
+    chats = [{"messages": chat(f"{n} + {n}?", str(2 * n))} for n in range(40)]
+    Path("chats.jsonl").write_text("".join(json.dumps(each) + "\n" for each in chats[:32]))
+    Path("held_out.jsonl").write_text("".join(json.dumps(each) + "\n" for each in chats[32:]))
+    cli.run(["import", original, "run"])
+    capsys.readouterr()
+    cli.run(["validate", "run", "--data.source=held_out.jsonl", "--json"])
+    before = json.loads(capsys.readouterr().out)["val_loss"]
+
+    flags = ["--data.val_source=held_out.jsonl", "--data.val_tokens=null", "--model.optim.lr=0.01"]
+    tune("chats.jsonl", *flags)
+    out = capsys.readouterr().out
+    assert f"{before:.4f} before tuning" in out
+    assert "generate tuned --chat --prompt" in out
+    tune("chats.jsonl", *flags, "--trainer.max_steps=3")
+    figures = summary(Path("tuned"))
+    assert figures["val_loss_before"] == pytest.approx(before, abs=1e-5)
+    assert figures["val_loss"] < before - 0.01

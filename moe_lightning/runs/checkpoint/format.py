@@ -59,6 +59,7 @@ class Progress:
     data_cursor: dict[str, Any]  # the DataModule's state
     stopped: str | None  # why training ended before its last step
     causality_unchecked: bool  # whether a class of the user's trained without the check for leaks
+    val_loss_before: float | None = None  # of the weights that it started from, if those were validated
 
 
 def shard_file(rank: int) -> str:

@@ -26,6 +26,9 @@ class StepProgress(Callback):
         self.step = trainer.global_step
         self.steps = trainer.estimated_stepping_batches
         self.task = self.bar.add_task("", total=self.steps, completed=trainer.global_step)
+        before = module.run_state.val_loss_before
+        if before is not None and self.step == 0:
+            self._print(trainer, f"val  {before:.3f}")
         if self.bar.console.is_terminal:
             self.bar.start()
 

@@ -1,5 +1,6 @@
 """One attempt at a run: its folder, the checkpoint that it starts from, and the callbacks that keep it."""
 
+import math
 import os
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -191,6 +192,8 @@ class Attempt:
         elif self.setup.start is not None:
             self.setup.start.check_fits(skeleton(self.module.arch))
             self.module.start_from(self.setup.start)
+            if not self.trainer.fast_dev_run:  # a sanity check of all batches gives the loss before tuning
+                self.trainer.num_sanity_val_steps = math.inf
 
     def _make_folder(self) -> None:
         if self.folder is None:
