@@ -31,8 +31,8 @@ def print_json(result: Mapping[str, Any]) -> None:
 
 
 def print_fields(fields: Mapping[str, Any]) -> None:
-    """Print names and values in two columns, leaving out those that are None."""
-    rows = {name.replace("_", " "): value for name, value in fields.items() if value is not None}
+    """Print names and values in two columns, leaving out those that are None or an empty list."""
+    rows = {name.replace("_", " "): value for name, value in fields.items() if value not in (None, [])}
     width = max(map(len, rows))
     for name, value in rows.items():
         print(f"{name:<{width}}  {_formatted(value)}")
@@ -43,6 +43,8 @@ def _formatted(value: Any) -> str:
         return f"{value:,}"
     if type(value) is float:
         return f"{value:.4f}"
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return "; ".join(value)
     return str(value)
 
 

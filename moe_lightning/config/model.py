@@ -28,7 +28,8 @@ class ModelConfig:
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         train_only: Train only the weights whose names match these patterns, such as ["*.router.*"].
             null trains all.
-        check_causality: Refuse a class of your own that sees later tokens. If false, every report says so.
+        check_causality: Refuse a class of your own that sees later tokens or other rows, or that computes
+            something else with a cache. If false, every report says so.
     """
 
     arch: Architecture = section(Architecture, Effect.MODEL)

@@ -12,7 +12,6 @@ from moe_lightning.model.architecture import TWIN_TOLERANCE, Architecture
 from moe_lightning.model.parts import own_classes_in
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.model.work import Work, built_in_work, traced_work
-from moe_lightning.shards import is_sharded
 
 # A measured number of experts per token: one for each MoE layer, or their mean. None takes the planned ones.
 ExpertsPerToken = Sequence[float] | float | None
@@ -50,13 +49,15 @@ def measure(arch: Architecture, experts_per_token: ExpertsPerToken = None) -> Si
 
 def measure_model(model: CausalLM, experts_per_token: ExpertsPerToken = None) -> Size:
     """The same for a model that exists, and may have been changed since it was built."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile may have wrapped it
     if _outline(model) == _outline(skeleton(model.arch)):
         return measure(model.arch, experts_per_token)
     visited = _visited_experts(model.arch, experts_per_token)
-    if any(is_sharded(weight) for weight in model.parameters()):
-        reason = "it was changed after it had been sharded"
+    try:
+        shapes = _without_storage(model)
+    except (AssertionError, RuntimeError, TypeError):  # FSDP refuses, and so does an open file or a lock
+        reason = "it was changed after it was built, and cannot be copied"
         return _size(model, built_in_work(model, visited).without_own_modules(reason))
-    shapes = _without_storage(model)
     for module in shapes.modules():  # a hook may belong to a callback, and must not see this pass
         module._forward_hooks.clear()
         module._forward_pre_hooks.clear()

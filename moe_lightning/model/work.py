@@ -62,7 +62,7 @@ def _plain_matrices(module: nn.Module) -> list[Tensor]:
         return [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
     if isinstance(module, FeedForward) and not isinstance(module, Experts):
         return [module.w_in, module.w_out]
-    if isinstance(module, Router) and type(module).logits is Router.logits:
+    if isinstance(module, Router) and type(module).logits is Router.logits and hasattr(module, "weight"):
         return [module.weight]
     return []
 

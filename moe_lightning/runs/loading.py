@@ -75,7 +75,8 @@ def load_model(
             raise OtherModel(
                 f"{checkpoint.path} does not hold the model that model.arch describes. The likely cause is "
                 f"that your module {module_path} changed it. To build it with that module, pass --allow "
-                f"{module_path} (in Python: allow=[{module_path!r}]). A verb without --allow cannot take it"
+                f"{module_path} (in Python: allow=[{module_path!r}]). "
+                "The verbs export, upcycle and prune cannot take it"
             ) from error
         model = _model_of_own_module(checkpoint, module_path, allow, device, backend)
     return _ready(checkpoint, model)

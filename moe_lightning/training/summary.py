@@ -36,8 +36,8 @@ PRODUCT_DTYPES = {
 def describe_model(model: CausalLM | Architecture, validation: Mapping[str, Any] = {}) -> dict[str, Any]:
     """With a `validation`, the sizes follow the number of experts that its tokens took."""
     visited = validation.get("experts_per_token_by_layer", validation.get("experts_per_token"))
-    arch = model.arch if isinstance(model, CausalLM) else model
-    size = measure_model(model, visited) if isinstance(model, CausalLM) else measure(model, visited)
+    arch = model if isinstance(model, Architecture) else model.arch
+    size = measure(model, visited) if isinstance(model, Architecture) else measure_model(model, visited)
     return {
         "total_parameters": size.total_parameters,
         "active_parameters": size.active_parameters,
@@ -112,7 +112,7 @@ def summarize(
         "val_loss": None,
         "val_bits_per_byte": None,
         **progress.validation,
-        **describe_model(model or arch, progress.validation),
+        **describe_model(arch if model is None else model, progress.validation),
         **asdict(conditions),
         "data_sha256": record.training.data_sha256,
         "val_sha256": record.scoring.val_sha256,

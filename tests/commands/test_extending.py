@@ -80,3 +80,13 @@ def test_the_documented_layer_trains_and_is_balanced_in_a_model_of_ones_own():
     assert names["loss"] < 0.3 and names["model"].moe.router.selection_bias.any()
     expected = 0.01 * 8 * (routing.shares() * routing.probs.mean(0)).sum()
     torch.testing.assert_close(names["balancing"].loss([routing]), expected)
+
+
+def test_the_documented_parts_are_the_examples_and_validate_as_they_trained(small_flags, capsys):
+    for name in ("soft_cap.py", "bigram_hash.py"):
+        assert (DOCS.parent / "examples" / name).read_text().endswith(Path(name).read_text())
+    fit, validate = commands("runs/capped")
+    run([*fit, *small_flags])
+    capsys.readouterr()
+    run(validate)
+    assert f"{summary(Path('runs/capped'))['val_loss']:.4f}" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """Parts of one's own, layers that differ, earlier ids and the lookup table, in the model alone."""
 
 import json
+import threading
 from dataclasses import replace
 
 import pytest
@@ -152,6 +153,9 @@ def test_a_model_that_was_changed_is_counted_as_it_is_and_no_hook_fires():
     model.blocks[1].ffn.experts = model.blocks[0].ffn.experts
     assert measure_model(model) == (TOTAL - 4 * EXPERT, ACTIVE, 4 * EXPERT, FLOPS, ())
     assert not calls and model.training and not model.head.weight.is_meta
+    model.head.lock = threading.Lock()
+    size = measure_model(model)
+    assert size.total_parameters == TOTAL - 4 * EXPERT and "cannot be copied" in size.uncounted[0]
 
 
 def test_the_dense_twin_gets_the_parts_that_it_has_a_place_for():

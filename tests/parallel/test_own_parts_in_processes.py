@@ -70,6 +70,13 @@ def test_two_processes_with_a_table_continue_exactly(train, strategy):
     torch.testing.assert_close(weights(continued), weights(whole), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", EXAMPLES)
+def test_sharding_in_mixed_precision_stays_near_one_process(train, recipe):
+    ours = train(recipe, "fsdp2", "--trainer.precision=bf16-mixed")
+    assert summary(ours)["val_loss"] == pytest.approx(summary(train(recipe))["val_loss"], abs=0.02)
+
+
 class Squashed(Experts):
     def forward(self, *args):
         return super().forward(*args).tanh()

@@ -109,3 +109,17 @@ def test_a_run_with_a_table_continues_exactly_loads_and_is_not_exported(fit_smal
     assert summary(folder)["total_parameters"] == sum(weight.numel() for weight in model.parameters())
     with pytest.raises(UserError, match="computes a model with: lookup"):
         run(["export", str(folder), str(tmp_path / "exported")])
+
+
+@pytest.mark.slow
+def test_a_table_and_parts_of_ones_own_train_on_another_device_as_on_the_cpu(
+    small_flags, fit_small, on_device, tmp_path
+):
+    flags = ["--model.arch.lookup.rows=500", "--model.arch.moe.by_layer.1.num_experts=6"]
+    flags += ["--model.arch.parts.attention=examples.value_embeddings.ValueEmbeddings"]
+    on_device(
+        "fit", *small_flags, *flags, "--trainer.accelerator=pretend", f"--run_dir={tmp_path / 'device'}"
+    )
+    on_cpu = fit_small("cpu", *flags)
+    assert weights(tmp_path / "device")["lookup.weight"].any()
+    assert summary(tmp_path / "device")["val_loss"] == pytest.approx(summary(on_cpu)["val_loss"], abs=1e-3)
