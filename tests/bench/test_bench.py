@@ -7,9 +7,10 @@ from functools import partial
 import pytest
 import torch
 
-from moe_lightning import cli
+from moe_lightning import MoEConfig, PartsConfig, cli
 from moe_lightning.bench import contenders, contest, machine, plan, timing
 from moe_lightning.bench.cases import Case
+from moe_lightning.bench.workloads import _layer_flops_per_token
 from moe_lightning.commands import bench
 from moe_lightning.errors import UserError
 from moe_lightning.kernels import backends, paths
@@ -184,3 +185,10 @@ def test_arms_take_turns_and_one_far_behind_stops_early(monkeypatch):
 def test_mistakes_are_named(flags, named):
     with pytest.raises(UserError, match=named):
         bench.main([*FLAGS, *flags])
+
+
+def test_a_layer_of_ones_own_is_credited_with_the_flops_that_it_has():
+    parts = PartsConfig(moe="examples.latent_experts.LatentExperts")
+    arch = Architecture(20, 16, 2, 2, 8, 32, moe=MoEConfig(4, by_layer={0: {"d_expert": 8}}), parts=parts)
+    halved_experts, projections, smaller_router = 2 * 3 * 8 * 8, 2 * 16 * 8, 4 * 8
+    assert _layer_flops_per_token(arch) == 6 * (halved_experts + projections - smaller_router)
