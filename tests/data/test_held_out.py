@@ -12,7 +12,7 @@ import tokenizers
 import torch
 
 from moe_lightning.cli import run
-from moe_lightning.data.held_out import excerpts, sample
+from moe_lightning.data.held_out import calibration, excerpts
 from moe_lightning.data.held_out.fingerprints import block_hashes, fingerprints, fingerprints_everywhere
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.store.corpus import open_corpus
@@ -77,8 +77,8 @@ def random_source(draw, name, write):
 def test_no_scored_passage_is_trained_on_in_any_mix(seed, stream, write, module, monkeypatch):
     draw = random.Random(seed)
     if draw.random() < 0.5:  # then most of a source lies beyond what is read ahead, and in several pieces
-        monkeypatch.setattr(sample, "LOOK_AHEAD", 12_000)
-        monkeypatch.setattr(sample, "LONGEST_PASSAGE", 600)
+        monkeypatch.setattr(calibration, "LOOK_AHEAD", 12_000)
+        monkeypatch.setattr(calibration, "LONGEST_PASSAGE", 600)
         monkeypatch.setattr(holding_out, "LOOK_AHEAD", 12_000)
         monkeypatch.setattr(excerpts, "BYTES_AT_ONCE", 2000)
         monkeypatch.setattr("moe_lightning.data.readers.pieces.PIECE_CHARACTERS", 3000)
@@ -139,7 +139,7 @@ def test_the_sample_is_from_all_over_the_source_and_follows_its_seed(suffix, str
     assert first == again != other
     assert len(first) == pytest.approx(0.1 * 900 * len(story(0)), rel=0.2)
     counts = [sum(map(first.count, letters)) for letters in alphabets]
-    assert min(counts) > 0.2 * sum(counts)
+    assert min(counts) > 0.27 * sum(counts)
 
 
 @pytest.mark.parametrize("layout", ["records", "lines", "one line", "copies"])

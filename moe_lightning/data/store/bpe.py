@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from moe_lightning.data.cache import cached, entry_folder
+from moe_lightning.data.held_out.calibration import sampler_for
 from moe_lightning.data.held_out.cutting import without
-from moe_lightning.data.held_out.sample import sampler_for
 from moe_lightning.data.readers.documents import read_source
 from moe_lightning.data.readers.pieces import Piece
 from moe_lightning.data.readers.ready_tokens import TokenIds, needs_vocabulary

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from moe_lightning.data.held_out.calibration import sampler_for
 from moe_lightning.data.held_out.cutting import cut_out
 from moe_lightning.data.held_out.exclusion import Exclusion
-from moe_lightning.data.held_out.sample import Sampler, sampler_for
+from moe_lightning.data.held_out.sample import Sampler
 from moe_lightning.data.readers.pieces import Piece
 from moe_lightning.data.store.index import Side
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from moe_lightning.data.cache import fingerprint
 from moe_lightning.data.corpus import Corpus, Gather, Layout
+from moe_lightning.data.held_out.calibration import read_ahead
 from moe_lightning.data.held_out.cutting import is_record
 from moe_lightning.data.held_out.excerpts import TrainedText, ValidationText
-from moe_lightning.data.held_out.sample import read_ahead
 from moe_lightning.data.packing import Documents, Rows
 from moe_lightning.data.previews import Preview, preview_sources
 from moe_lightning.data.readers.surveys import find_feature

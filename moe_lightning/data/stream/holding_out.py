@@ -10,6 +10,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from moe_lightning.data.corpus import Validation, describe_validation
+from moe_lightning.data.held_out.calibration import LOOK_AHEAD, fit_sampler, read_ahead
 from moe_lightning.data.held_out.cutting import cut_out, is_record, without
 from moe_lightning.data.held_out.excerpts import (
     Excerpt,
@@ -20,7 +21,6 @@ from moe_lightning.data.held_out.excerpts import (
 )
 from moe_lightning.data.held_out.exclusion import EXCLUDED_BYTES, Exclusion, is_crowded_out
 from moe_lightning.data.held_out.fingerprints import BREAK, block_hashes, fingerprints
-from moe_lightning.data.held_out.sample import LOOK_AHEAD, fit_sampler, read_ahead
 from moe_lightning.data.packing import Documents
 from moe_lightning.data.readers.chats import Span
 from moe_lightning.data.readers.documents import read_file
