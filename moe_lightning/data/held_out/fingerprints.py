@@ -18,14 +18,14 @@ BLOCK_HASH = np.dtype("<u4")
 WORD = np.dtype("<u8")
 BREAK = b"\xff"  # no passage runs over this byte, which UTF-8 never holds
 MULTIPLIERS = random_bits(np.zeros(1, np.uint64), np.arange(16, dtype=np.uint64)) | 1
-MAX_TABLE_BITS = 23
+MAX_TABLE_BITS = 22
 
 
 def hash_rows(words: np.ndarray) -> np.ndarray:
     """A hash of each row of up to 16 words. Its high bits are the good ones."""
     folded = words >> 32  # a product would lose most of a word's high bits
     folded ^= words
-    return np.einsum("ij,j->i", folded, MULTIPLIERS[: words.shape[1]])
+    return folded @ MULTIPLIERS[: words.shape[1]]
 
 
 def block_hashes(text: bytes | memoryview) -> np.ndarray:

@@ -109,16 +109,19 @@ def _cuts(padded: bytes, passage_bytes: int) -> np.ndarray:
     after = codes[1:]
     enough = max(2 * len(codes) // passage_bytes, 4)
     follows_visible = before > ord(" ")
-    is_cut = (after == ord("\n")) & follows_visible
-    if np.count_nonzero(is_cut) < enough:
-        is_cut = (after == ord(" ")) & follows_visible
-    if np.count_nonzero(is_cut) < enough:
+    for white_space in b"\n ":
+        is_cut = (after == white_space) & follows_visible
+        if (count := np.count_nonzero(is_cut)) >= enough:
+            break
+    else:
         is_cut = after & 0xC0 != 0x80
-    if np.count_nonzero(is_cut) >= THINNED_FROM * enough:
+        count = np.count_nonzero(is_cut)
+    if count >= THINNED_FROM * enough:
         # Drawing for each of so many would be slow, so the bytes around a cut keep one in eight.
         is_kept = is_cut[3:-1] & ((before[:-4] + before[2:-2] + after[4:]) & 7 == 0)
-        if np.count_nonzero(is_kept) >= enough:
-            return is_kept.nonzero()[0] + 4
+        (kept,) = is_kept.nonzero()
+        if len(kept) >= enough:
+            return kept + 4
     return is_cut.nonzero()[0] + 1
 
 

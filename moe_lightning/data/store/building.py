@@ -171,6 +171,7 @@ class _StoreWriter:
         return self._alters_text
 
     def finish(self, source: Source) -> dict[str, Any]:
+        self.index.finish()
         if self.tokens == 0:
             raise no_text(source)
         bytes_read = self.counter.bytes_with_separators

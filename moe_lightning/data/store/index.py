@@ -1,6 +1,7 @@
 """A store's index: an entry for each piece of its text, and the hashes by which passages are found."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
@@ -49,6 +50,8 @@ class IndexWriter:
         self.entries_path.write_bytes(b"")
         self.blocks_path.write_bytes(b"")
         self._unfinished_block = b""
+        self._hasher = ThreadPoolExecutor(1)  # this needs hardly any GIL, so it runs beside the parsing
+        self._hashing: Future[None] | None = None
 
     def add_entries(self, entries: np.ndarray, pieces: Sequence[Utf8Piece]) -> None:
         """Fills in what the pieces' text tells."""
@@ -60,6 +63,16 @@ class IndexWriter:
             file.write(entries.data)
 
     def add_training_text(self, texts: Sequence[bytes | memoryview]) -> None:
+        if self._hashing is not None:
+            self._hashing.result()
+        self._hashing = self._hasher.submit(self._write_blocks, texts)
+
+    def finish(self) -> None:
+        if self._hashing is not None:
+            self._hashing.result()
+        self._hasher.shutdown()
+
+    def _write_blocks(self, texts: Sequence[bytes | memoryview]) -> None:
         text = b"".join([self._unfinished_block, *texts])
         hashes = block_hashes(text)
         self._unfinished_block = text[len(hashes) * BLOCK_BYTES :]

@@ -2,10 +2,13 @@
 
 import sys
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
 from moe_lightning.data.tokenize.tokenizers import code_points
+
+LONG_TEXT = 512  # characters
 
 
 class GrowingAlphabet:
@@ -18,12 +21,20 @@ class GrowingAlphabet:
         self._ids = np.zeros(sys.maxunicode + 1, np.uint8)  # of each code point, and 0 for a new one
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        codes = code_points("".join(texts))
+        lengths = np.fromiter(map(len, texts), np.int64)
+        if lengths.sum() < LONG_TEXT * len(texts):
+            return self._encode("".join(texts)), lengths
+        # ASCII is several times as fast, so one other character must not slow all of the texts.
+        ids = [self._encode("".join(group)) for _, group in groupby(texts, str.isascii)]
+        return np.concatenate([np.empty(0, np.uint8), *ids]), lengths
+
+    def _encode(self, text: str) -> np.ndarray:
+        codes = code_points(text)
         ids = self._look_up(codes)
         if not ids.all():
             self._add(list(dict.fromkeys(codes[ids == 0].tolist())))
             ids = self._look_up(codes)
-        return ids, np.fromiter(map(len, texts), np.int64)
+        return ids
 
     def _look_up(self, codes: np.ndarray) -> np.ndarray:
         if codes.itemsize == 1 and self._ids.itemsize == 1:  # this is twice as fast as `take`
