@@ -69,16 +69,21 @@ class ValidationBatches:
         return map(self._batch, range(len(self)))
 
     def _batch(self, number: int) -> dict[str, torch.Tensor]:
+        own = [
+            self.windows.marked(each) for each in self.layout.windows_of(number) if each < len(self.windows)
+        ]
         rows = self.layout.batch_size
         length = self.layout.context_length
+        if self.layout.is_padded:  # a few short records must not cost a whole batch of a long context
+            rows = max(len(own), 1)
+            length = max((len(tokens) - 1 for _, tokens in own), default=1)
         windows = np.zeros((rows, length + 1), np.int64)
         sources = np.zeros(rows, np.int64)
         is_real = np.zeros((rows, length), bool)  # the rest is padding
-        for row, window in enumerate(self.layout.windows_of(number)):
-            if window < len(self.windows):
-                sources[row], tokens = self.windows.marked(window)
-                windows[row, : len(tokens)] = tokens
-                is_real[row, : len(tokens) - 1] = True
+        for row, (source, tokens) in enumerate(own):
+            sources[row] = source
+            windows[row, : len(tokens)] = tokens
+            is_real[row, : len(tokens) - 1] = True
 
         batch = inputs_and_targets(windows, self.layout.document_end)
         batch["input_ids"][~is_real] = 0

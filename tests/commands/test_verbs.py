@@ -12,7 +12,6 @@ import torch
 from moe_lightning import UserError, load
 from moe_lightning.cli import main, run
 from moe_lightning.commands.output import escape_unprintable
-from moe_lightning.errors import SetupWarning
 from tests.readers import contents, summary, weights
 
 
@@ -55,7 +54,7 @@ def test_fit_says_its_plan_and_results_and_no_library_says_anything(small_flags,
         "tokens/s",
         "validation loss",
         "layer 1",
-        "sample",
+        "\nsample\n",
         "tensorboard",
         "generate",
     ]
@@ -66,7 +65,12 @@ def test_fit_says_its_plan_and_results_and_no_library_says_anything(small_flags,
 
 def test_the_report_prints_in_a_code_page_of_windows(small_flags, tmp_path):
     (source := tmp_path / "text.txt").write_text("专家混合模型\n" * 200, "utf-8")
-    flags = [*small_flags, f"--data.source={source}", "--model.arch.moe.num_experts=32"]
+    flags = [
+        *small_flags,
+        f"--data.source={source}",
+        "--data.holdout=tail",
+        "--model.arch.moe.num_experts=32",
+    ]
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)) as output:
         escape_unprintable()
         run(["fit", *flags, f"--run_dir={tmp_path / 'run'}"])
@@ -165,10 +169,12 @@ def test_validate_scores_the_unseen_part_of_a_folder_and_says_which(fit_small, t
     def loss(source):
         capsys.readouterr()
         run(["validate", str(trained), f"--data.source={source}", "--json"])
-        return json.loads(capsys.readouterr().out)["val_loss"]
+        figures = json.loads(capsys.readouterr().out)
+        return figures["val_loss"], figures["validated_on"]
 
     (parts / "train.txt").write_text("what it has seen " * 20)
     for part in ("test", "validation"):
         (parts / f"{part}.txt").write_text(f"the {part} text " * 20)
-        with pytest.warns(SetupWarning, match=f"scores the {part} part"):
-            assert loss(parts) == loss(parts / f"{part}.txt")
+        alone, _ = loss(parts / f"{part}.txt")
+        for source in (parts, parts / "*.txt"):
+            assert loss(source) == (alone, f"the {part} part of {source}")

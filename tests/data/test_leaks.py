@@ -12,6 +12,8 @@ from moe_lightning.cli import run
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.store.corpus import open_corpus
 from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.runs import migrate
+from moe_lightning.training.run_state import _validation_digest
 
 TRAIN, VALID, TEST = (
     [f"{part} story {i:02}" for i in range(n)] for part, n in (("a", 30), ("b", 3), ("c", 4))
@@ -147,3 +149,28 @@ def test_the_legacy_sample_covers_all_topics_and_shares_nothing_with_training(su
         return corpus.tokenizer.decode(source.validation.tokens[:])
 
     assert set("a1α") <= set(held_out(0)) and held_out(0) != held_out(1)
+
+
+@pytest.mark.parametrize(
+    ("data", "data_sha256", "val_sha256", "train_tokens"),
+    [  # as release 0.2.0 gave them
+        ({"source": "c/train.jsonl", "val_seed": 3}, "ad2a638e3517053f", "c2a85a53cc2492a1", 839),
+        ({"source": "c/*.jsonl"}, "7574fbf2f327647c", "a1c4e63093194919", 2577),
+        (
+            {"source": "c/train.jsonl", "val_source": "c/valid.jsonl"},
+            "ceacc4bdc8e3ccbd",
+            "de9d22b5357b1689",
+            974,
+        ),
+    ],
+)
+def test_a_run_of_an_earlier_release_keeps_its_split(
+    data, data_sha256, val_sha256, train_tokens, write, module
+):
+    for part in ("train", "valid", "test"):
+        write(f"c/{part}.jsonl", [f"{part} story {n * n}" for n in range(60)])
+    stored = {"data": {**data, "val_fraction": 0.1}}
+    config = migrate.config_file(stored, "# moe_lightning run, format version 1", Path("config.yaml"))
+    found = module(context=8, **config["data"])
+    assert found.data_sha256.startswith(data_sha256) and found.train_tokens == train_tokens
+    assert _validation_digest(found).startswith(val_sha256)

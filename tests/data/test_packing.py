@@ -77,6 +77,11 @@ def test_the_loss_is_that_of_each_chat_alone_on_its_answers(chats, module):
     )
 
 
+def test_a_validation_batch_is_no_larger_than_its_records(chats, module):
+    (batch,) = module(chats, 8192, **ALL_OF_IT, **BYTES).val_dataloader()
+    assert batch["input_ids"].shape == (1, sum(len(plain(each)) + 1 for each in CHATS) - 1)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_long_chat_is_cut_at_a_turn_or_left_out_and_counted(stream, save, module):
     long = [chat("a", "first", "b", "x" * 99), chat("c", "y" * 99)]

@@ -94,7 +94,11 @@ def test_tensorboard_shows_typical_tokens_as_they_are(fit_small, tmp_path):
     from tensorboard.plugin_util import markdown_to_safe_html
 
     (tmp_path / "markup.txt").write_text("<*`$ \n" * 200)
-    flags = "--model.arch.moe.router.class_path=HashRouter", "--model.arch.moe.num_experts=16"
+    flags = (
+        "--model.arch.moe.router.class_path=HashRouter",
+        "--model.arch.moe.num_experts=16",
+        "--data.holdout=tail",
+    )
     events = EventAccumulator(
         str(fit_small("run", f"--data.source={tmp_path / 'markup.txt'}", *flags))
     ).Reload()
