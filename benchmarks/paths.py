@@ -45,6 +45,7 @@ PATHS = [
     KernelPath("compiled experts", True, "adamw", "native.experts.supports"),
     KernelPath("compiled attention", True, "adamw", "native.attention.supports"),
     KernelPath("compiled RMSNorm", True, "adamw", "paths.applies"),
+    KernelPath("compiled head", True, "adamw", "native.head.supports"),
     KernelPath("compiled Muon", True, "muon", "native.muon.supports"),
     KernelPath("compiled experts, one token", True, "decode", "native.experts.supports"),
     KernelPath("compiled attention, one token", True, "decode", "native.attention.supports_step"),

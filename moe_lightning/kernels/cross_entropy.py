@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_lightning.kernels.autograd import Context, first_order
+from moe_lightning.kernels.native import head as native_head
 from moe_lightning.kernels.native import linear as native
 from moe_lightning.kernels.opaque import opaque
 from moe_lightning.kernels.precision import at_least_float32, product_dtype
@@ -59,6 +60,8 @@ def chunked_losses(
 
     With `scales`, the gradients of `scales @ losses` with respect to `hidden`, `weight` and `bias` follow.
     """
+    if native_head.supports(hidden, weight, bias, targets, dtype):
+        return native_head.native_losses(hidden, weight, bias, targets, scales)
     losses, *grads = empty_results(hidden, weight, bias, targets, scales, dtype)
     size = chunk_tokens(weight)
     if native.supports(hidden[:size], weight, dtype):

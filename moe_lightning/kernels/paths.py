@@ -25,6 +25,7 @@ from moe_lightning.kernels.interfaces import (
 )
 from moe_lightning.kernels.native import attention as native_attention
 from moe_lightning.kernels.native import experts as native_experts
+from moe_lightning.kernels.native import head as native_head
 from moe_lightning.kernels.native import linear as native_linear
 from moe_lightning.kernels.native.attention import QKNorm
 from moe_lightning.kernels.native.library import applies
@@ -189,11 +190,13 @@ def fast_cross_entropy(
     model: LanguageModel, hidden: Tensor, targets: Tensor, reduction: Literal["mean", "none"]
 ) -> Tensor:
     weight = model.head_weight
+    bias = getattr(model.head, "bias", None)
+    has_kernel = native_head.supports(hidden, weight, bias, targets, product_dtype(hidden))
     if (
-        targets.numel() > chunk_tokens(weight)
+        (has_kernel or targets.numel() > chunk_tokens(weight))
         and targets.shape == hidden.shape[:-1]
         and reduction in ("mean", "none")
         and may_skip(model.head, "head", model, "CausalLM.cross_entropy")
     ):
-        return chunked_cross_entropy(hidden, weight, model.head.bias, targets, reduction)
+        return chunked_cross_entropy(hidden, weight, bias, targets, reduction)
     return NotImplemented

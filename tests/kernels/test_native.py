@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moe_lightning.kernels import cross_entropy
 from moe_lightning.kernels.native import experts as experts_kernel
-from moe_lightning.kernels.native import files, library, linear
+from moe_lightning.kernels.native import files, head, library, linear
 from moe_lightning.model.architecture import Architecture, MoEConfig
 from moe_lightning.model.attention import Attention, KVCache
 from moe_lightning.model.feedforward import FeedForward
@@ -22,6 +22,7 @@ from moe_lightning.model.rotary import rotation_at
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.training.optim.muon import MuonWithAdamW
 from tests.contexts import context_for
+from tests.kernels import test_cross_entropy as losses
 from tests.kernels.test_experts import assert_near, gradients, problem, results, run_experts
 
 SETS = {"avx2": ["avx2"], "avx512": ["avx2", "avx512"]}.get(library.INSTRUCTIONS, [])
@@ -323,6 +324,95 @@ def test_a_wide_model_equals_the_reference(request, called, mixed, bias, monkeyp
         layer.register_forward_hook(lambda layer, *_: seen.append(layer))
     model(tokens)
     assert len(seen) == 2
+
+
+@pytest.fixture
+def any_head(monkeypatch):
+    monkeypatch.setattr(head, "MIN_LOGITS", 1)
+    monkeypatch.setattr(head, "outruns_torch", lambda: True)
+
+
+def head_problem(tokens=200, vocab=101, width=32, bias=True, size=1.0):
+    hidden = (torch.randn(1, tokens, 2 * width) * size)[..., ::2].requires_grad_()
+    weight = (torch.randn(vocab, width) / width**0.5).requires_grad_()
+    offsets = torch.randn(vocab, requires_grad=True) if bias else None
+    targets = torch.randint(vocab, (1, tokens)).masked_fill(torch.rand(1, tokens) < 0.3, -100)
+    return hidden, weight, offsets, targets
+
+
+def assert_head_equals_float64(inputs, reduction, tolerance=1e-5):
+    exact = [None if t is None else t.double() for t in inputs[:3]] + [inputs[3]]
+    expected = [t.float() for t in losses.results(losses.plain(*exact, reduction), exact)]
+    found = losses.results(cross_entropy.chunked_cross_entropy(*inputs, reduction), inputs)
+    assert_near(found, expected, tolerance)
+    again = losses.results(cross_entropy.chunked_cross_entropy(*inputs, reduction), inputs)
+    assert all(map(torch.equal, found, again))
+    with torch.inference_mode():
+        assert torch.equal(cross_entropy.chunked_cross_entropy(*inputs, reduction), found[0])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_head(called, any_head, seed):
+    draw = start(seed)
+    size = draw([1.0, 1.0, 100.0])
+    inputs = head_problem(
+        tokens=draw([192, 193, 255, 700]),
+        vocab=draw([2, 96, 101, 1031]),
+        width=draw([1, 7, 32, 40, 48, 80, 150]),
+        bias=draw([False, True]),
+        size=size,
+    )
+    assert_head_equals_float64(inputs, draw(["mean", "none"]), 1e-5 if size == 1 else 1e-4)
+    assert "head_losses" in called
+
+
+def test_the_head_takes_forbidden_words_and_logits_far_below_zero(called, any_head):
+    start(0)
+    hidden, weight, bias, targets = head_problem()
+    bias = (bias - 200).index_fill(0, torch.tensor([0, 100]), -torch.inf)
+    targets = targets.masked_fill((targets == 0) | (targets == 100), -100)
+    assert_head_equals_float64((hidden, weight, bias, targets), "none", 1e-4)
+
+
+def test_the_head_counts_a_long_tail_of_unlikely_words(called):
+    start(1)
+    bias = torch.full((30_000,), -17.0).index_fill(0, torch.tensor(0), 0.0)
+    inputs = torch.zeros(1, 64, 1), torch.zeros(30_000, 1), bias, torch.zeros(1, 64, dtype=torch.long)
+    loss = cross_entropy.chunked_cross_entropy(*inputs, "mean")
+    assert loss.item() == pytest.approx(bias.double().logsumexp(0).item(), abs=1e-5)
+    assert "head_losses" in called
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_logit_that_is_not_finite_reaches_the_loss(called, any_head, value):
+    start(0)
+    hidden, weight, bias, targets = head_problem()
+    bias = bias.index_fill(0, torch.tensor(50), value)
+    each = cross_entropy.chunked_cross_entropy(hidden, weight, bias, targets, "none")
+    assert torch.equal(each.isnan(), targets != -100)
+
+
+@pytest.mark.parametrize("target", [-1, 101, 2**40])
+def test_the_head_refuses_a_target_outside_the_vocabulary(called, any_head, target):
+    start(0)
+    inputs = head_problem()
+    inputs[3][0, -1] = target
+    with pytest.raises(IndexError, match="from 0 to 100"):
+        cross_entropy.chunked_cross_entropy(*inputs, "mean")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_model_with_a_small_vocabulary_uses_the_head_kernel(called, tied):
+    start(0)
+    arch = Architecture(vocab_size=500, d_model=48, n_layers=1, d_ff=48, tie_embeddings=tied)
+    tokens = torch.randint(500, (3, 50))
+    found = []
+    for backend in ("auto", "reference"):
+        model = CausalLM(arch, backend, seed=0)
+        loss = model(tokens, targets=tokens.roll(1)).loss
+        found.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+    assert_near(*found, 1e-4)
+    assert "head_losses" in called
 
 
 def test_beside_amx_small_experts_stay_in_float32_and_a_dense_network_does_not(called, monkeypatch):

@@ -83,6 +83,23 @@ class Experts(Struct):  # experts.h
     )
 
 
+class Head(Struct):  # head.h
+    _fields_ = (
+        ("tokens", c_long),
+        ("vocabulary", c_long),
+        ("width", c_long),
+        ("parts", c_long),
+        ("padded_width", c_long),
+        ("hidden", c_void_p),
+        ("weight", c_void_p),
+        ("bias", c_void_p),
+        ("targets", c_void_p),
+        ("gaps", c_void_p),
+        ("totals", c_void_p),
+        ("scratch", c_void_p),
+    )
+
+
 class Matrix(Struct):  # product.h
     _fields_ = (
         ("data", c_void_p),
@@ -155,6 +172,18 @@ SIGNATURES = {
             "hidden": c_long,
             "parts": c_long,
         }
+    ),
+    # head.h
+    "head_scratch": Signature({"vocabulary": c_long, "padded_width": c_long}, returns=c_long),
+    "head_losses": Signature(
+        {
+            "h": POINTER(Head),
+            "scales": c_void_p,
+            "d_hidden": c_void_p,
+            "d_weights": c_void_p,
+            "d_biases": c_void_p,
+        },
+        returns=c_long,
     ),
     # linear.h
     "matmul": Signature(

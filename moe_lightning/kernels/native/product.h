@@ -133,8 +133,12 @@ static void panel_product(long rows, long columns, long depth, Matrix a, Matrix 
 
 template <bool PAIRS>
 INLINE auto panel_product_for(long columns) {
-  return 2 * columns > PANEL_COLUMNS ? panel_product<TILE_VECTORS, PAIRS>
-                                     : panel_product<TILE_VECTORS / 2, PAIRS>;
+  if (columns <= LANES) return panel_product<1, PAIRS>;
+  if constexpr (TILE_VECTORS == 4) {
+    if (columns <= 2 * LANES) return panel_product<2, PAIRS>;
+    if (columns <= 3 * LANES) return panel_product<3, PAIRS>;
+  }
+  return panel_product<TILE_VECTORS, PAIRS>;
 }
 
 // c [rows, columns] = a [rows, depth] @ b [depth, columns], or with `add`, c += that. The depth is 1 or more.
