@@ -31,6 +31,7 @@ SlurmdSpoolDir=$folder/node
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU  # and not memory, of which one job would take all
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
 PartitionName=all Nodes=ALL Default=YES
 END
