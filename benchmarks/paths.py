@@ -25,7 +25,11 @@ from moe_lightning.kernels.grouped import grouped_mm_experts
 from moe_lightning.kernels.native import library
 from moe_lightning.model.architecture import Architecture
 
-SHAPES = {"64,128,8,2,2,216,32,128": "head", "256,128,64,8,2,8192,8,256": None}  # and their qk_norm
+SHAPES = {  # and their qk_norm
+    "64,128,8,2,2,216,32,128": "head",
+    "256,128,64,8,2,8192,8,256": None,
+    "64,128,8,2,1,2048,16,128": "head",
+}
 TURNS = 5
 
 
@@ -49,7 +53,7 @@ PATHS = [
     KernelPath("compiled Muon", True, "muon", "native.muon.supports"),
     KernelPath("compiled experts, one token", True, "decode", "native.experts.supports"),
     KernelPath("compiled attention, one token", True, "decode", "native.attention.supports_step"),
-    KernelPath("loss in chunks", True, "adamw", "paths.chunked_cross_entropy", declines),
+    KernelPath("loss in chunks", True, "adamw", "paths.chunk_tokens", lambda weight: sys.maxsize),
     KernelPath("sorted rows", False, "adamw", "paths.run_experts", declines),
     KernelPath("experts, one token", False, "decode", "grouped.lone_token_experts", grouped_mm_experts),
 ]

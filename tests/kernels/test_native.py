@@ -404,8 +404,8 @@ def test_the_head_refuses_a_target_outside_the_vocabulary(called, any_head, targ
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_model_with_a_small_vocabulary_uses_the_head_kernel(called, tied):
     start(0)
-    arch = Architecture(vocab_size=500, d_model=48, n_layers=1, d_ff=48, tie_embeddings=tied)
-    tokens = torch.randint(500, (3, 50))
+    arch = Architecture(vocab_size=1000, d_model=48, n_layers=1, d_ff=48, tie_embeddings=tied)
+    tokens = torch.randint(1000, (3, 50))
     found = []
     for backend in ("auto", "reference"):
         model = CausalLM(arch, backend, seed=0)

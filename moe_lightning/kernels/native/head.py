@@ -10,7 +10,7 @@ from moe_lightning.kernels.native.library import applies, call, outruns_torch, t
 
 BLOCK_TOKENS = 64
 VECTOR = 16  # numbers in the widest register
-MIN_LOGITS = 2**16  # torch is done with fewer before the kernel has been called
+MIN_LOGITS = 2**17  # with fewer, calling the kernel costs as much as it saves
 MAX_WIDTH = 128  # a wider head's time goes to its products, so the kernel gains only where ours are faster
 MAX_WEIGHTS = 2**20  # each block reads the whole head, and each thread sums a gradient of its own
 
