@@ -59,30 +59,35 @@ class HashSet:
 
     def __init__(self, hashes: np.ndarray) -> None:
         self._sorted = np.sort(hashes)
-        # Most hashes that are looked up are absent. A table of the high bits says so without a search.
-        bits = min(len(hashes).bit_length() + 5, MAX_TABLE_BITS)
-        self._shift = 64 - bits
-        self._table = np.zeros(1 << bits, bool)
-        self._table[self._slots(self._sorted)] = True
+        # Most hashes that are looked up are absent. Tables of their high bits say so without a search.
+        self._bits = min(len(hashes).bit_length() + 3, MAX_TABLE_BITS)
+        self._tables = np.zeros((2, 1 << self._bits), bool)
+        self._tables[0, self._slots(self._sorted)] = True
+        self._tables[1, self._slots(self._sorted << self._bits)] = True
 
     def _slots(self, hashes: np.ndarray) -> np.ndarray:
-        return (hashes >> self._shift).view(np.int64)
+        return (hashes >> (64 - self._bits)).view(np.int64)
+
+    def _likely(self, hashes: np.ndarray) -> np.ndarray:
+        """The indices of those that may be in the set."""
+        (indices,) = self._tables[0].take(self._slots(hashes)).nonzero()
+        return indices[self._tables[1].take(self._slots(hashes[indices] << self._bits))]
 
     def _places(self, hashes: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._sorted, hashes).clip(max=len(self._sorted) - 1)
 
     def contains(self, hashes: np.ndarray) -> np.ndarray:
-        found = self._table.take(self._slots(hashes))
-        candidates = hashes[found]
-        if len(candidates):
-            found[found] = self._sorted[self._places(candidates)] == candidates
+        found = np.zeros(len(hashes), bool)
+        likely = self._likely(hashes)
+        found[likely] = self._sorted[self._places(hashes[likely])] == hashes[likely]
         return found
 
     def intersection(self, chunks: Iterable[np.ndarray]) -> "HashSet":
+        if not len(self._sorted):
+            return self
         is_found = np.zeros(len(self._sorted), bool)
         for chunk in chunks:
-            candidates = chunk[self._table.take(self._slots(chunk))]
-            candidates.sort()  # the search is faster in order
+            candidates = np.sort(chunk[self._likely(chunk)])  # the search is faster in order
             places = self._places(candidates)
             is_found[places[self._sorted[places] == candidates]] = True
         return HashSet(self._sorted[is_found])
