@@ -24,6 +24,10 @@ Cursor = TypeVar("Cursor")
 Gather = Callable[[Any], list[Any]]  # takes this process's value, and returns those of all processes
 
 
+class NothingToScore(UserError):
+    """A source has no text that is not trained on."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """How windows are ordered, put into batches, and shared among processes and their loader workers."""
@@ -286,13 +290,13 @@ class Corpus(ABC, Generic[Cursor]):
         """This process's cursor. It is asked for only once the number of processes is known."""
 
 
-def _nothing_to_score(validation: Validation) -> UserError:
+def _nothing_to_score(validation: Validation) -> NothingToScore:
     if validation.left_out:
-        return UserError(
+        return NothingToScore(
             f"all of {validation.name} is trained on too, so no loss on it would be honest. "
             "Use text that does not repeat itself, or set data.holdout to tail to score it all the same"
         )
-    return UserError(
+    return NothingToScore(
         f"{validation.name} has fewer than 2 tokens to validate on: the text is too short, or only repeats "
         "itself. Use more text, or set data.holdout to tail to score its end all the same"
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch.distributed
 from lightning.pytorch import LightningDataModule, Trainer
 
-from moe_lightning.data.corpus import Corpus, Layout
+from moe_lightning.data.corpus import Corpus, Layout, NothingToScore
 from moe_lightning.data.loaders import TrainingBatches, TrainingLoader, ValidationBatches
 from moe_lightning.data.locations import locate_data
 from moe_lightning.data.packing import RecordCounts
@@ -20,7 +20,7 @@ from moe_lightning.data.tokenize.marks import NO_TOKEN
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.data.vocabulary import names_tokenizer
 from moe_lightning.data.windows import ValidationWindows
-from moe_lightning.errors import SetupWarning, UserError, note
+from moe_lightning.errors import SetupWarning, UserError, note, warn
 
 # The fields of DataSettings, but not frozen: Lightning's Tuner, for one, assigns to `batch_size`.
 _MutableSettings: Any = make_dataclass(
@@ -235,7 +235,15 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
         return TrainingBatches(self._open_corpus(), self._current_cursor(), self._layout())
 
     def validation_windows(self) -> ValidationWindows:
-        windows = self._current_corpus().validation_windows(self._bound.context_length, self.val_tokens)
+        context_length = self._bound.context_length
+        try:
+            windows = self._current_corpus().validation_windows(context_length, self.val_tokens)
+        except NothingToScore as reason:
+            # `fit` and `compare` ask before they start, and are refused. A user's own Trainer can do without.
+            if not isinstance(self.trainer, Trainer) or self.trainer.state.fn != "fit":
+                raise
+            warn(f"training goes on without validation, since {reason}")
+            return ValidationWindows([], [], context_length, None)
         if windows.unknown_characters not in (0, self.unknown_characters):
             note(
                 f"the model has no token for {windows.unknown_characters:,} of the characters that it is "

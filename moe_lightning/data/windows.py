@@ -130,7 +130,7 @@ class ValidationWindows:
         self.unknown_characters = 0  # that a character model never saw, and that are therefore not scored
         self._sources = sources
         self.sources = [each.tokens if isinstance(each, Rows) else each for each in sources]
-        spans = []
+        spans = [np.empty((0, 3), np.int64)]
         for number, (source, share) in enumerate(zip(sources, shares, strict=True)):
             wanted = math.inf if limit is None else max(round(limit * share), 1)
             if isinstance(source, Rows):

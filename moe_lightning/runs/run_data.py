@@ -57,6 +57,8 @@ def _data_settings(record: RunRecord) -> dict[str, Any]:
 def _for_other_data(record: RunRecord, flags: dict[str, Any], stage: str) -> dict[str, Any]:
     own = _data_settings(record)
     values = {key: own[key] for key in CARRIED_OVER if own.get(key) not in (None, False)} | SCORE_ALL_OF_IT
+    if "val_fraction" in flags and not flags.keys() & {"holdout", "val_seed"}:  # held out as the run did it
+        values |= {key: own[key] for key in ("holdout", "val_seed") if key in own}
     source = flags["source"]
     names_a_part = bool(flags.keys() & CHOOSING_A_PART)
     if stage == "validate" and not isinstance(source, dict) and not names_a_part:

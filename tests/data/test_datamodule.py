@@ -12,7 +12,7 @@ from moe_lightning import Architecture, LanguageModelModule
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.tokenize.tokenizers import CharTokenizer
 from moe_lightning.data.windows import Mixer, TrainingWindows, permute
-from moe_lightning.errors import UserError
+from moe_lightning.errors import SetupWarning, UserError
 
 # Each character is new, so a token's id is its position.
 COUNTING = "".join(map(chr, range(0x4E00, 0x4E00 + 1000)))
@@ -244,3 +244,11 @@ def test_a_datamodule_that_is_used_again_reads_its_source_as_it_is_now(write, pr
     assert set("".join(fit_two_steps(new_module(), data)).replace("<|endoftext|>", "")) <= set(COUNTING)
     write("b.txt", prose(900).upper())
     assert "".join(fit_two_steps(new_module(), data)).isupper()
+
+
+def test_a_trainer_of_ones_own_trains_without_validation_on_a_text_that_only_repeats_itself(write):
+    data = CorpusDataModule(source=write("a.txt", "one two three " * 200), batch_size=2)
+    module = new_module()
+    with pytest.warns(SetupWarning, match="without validation.*only repeats"):
+        assert len(fit_two_steps(module, data)) == 2
+    assert "val/loss" not in module.trainer.callback_metrics
