@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import yaml
@@ -70,7 +71,7 @@ def test_after_a_move_it_validates_trains_and_checks_its_text_as_its_origin_does
 ):
     before = answer("validate", "last")
     monkeypatch.chdir(Path.cwd().rename(tmp_path / "moved"))
-    assert answer("validate", "last") == before
+    assert answer("validate", "last") == before | {"validated_on": ANY}  # that names the text by its path
 
     tuned = train_on("last")
     first = summary(Path("first"))
