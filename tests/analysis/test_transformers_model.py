@@ -212,7 +212,7 @@ def test_a_missing_weight_is_refused_and_a_spare_one_is_named(analyze, tmp_path)
         ({}, [*QUICK, "--device=nowhere"], "cannot use the device"),
         ({"model_type": "llama"}, QUICK, "it is dense"),
         ({"model_type": "llama4_text"}, QUICK, "way of their own"),
-        ({"model_type": "vit"}, QUICK, "no causal language model"),
+        ({"model_type": "vit"}, QUICK, "not a causal language model"),
         ({"quantization_config": {"quant_method": "awq"}}, QUICK, "quantised with awq"),
         ({"hidden_act": "none such"}, QUICK, "cannot build"),
     ],

@@ -28,8 +28,7 @@ def test_a_field_that_export_does_not_know_is_refused(ours):
 
 
 def test_a_difference_far_into_the_context_fails_the_command(ours, theirs, tmp_path, monkeypatch):
-    model, stock = ours(), Attention.attend
-    save(model, ByteTokenizer(), tmp_path / "run")
+    stock = Attention.attend
     theirs("llama").save_pretrained(tmp_path / "llama")
 
     def attend(self, x, context):
@@ -37,6 +36,7 @@ def test_a_difference_far_into_the_context_fails_the_command(ours, theirs, tmp_p
         return stock(self, x, context._replace(visibility=window))
 
     monkeypatch.setattr(Attention, "attend", attend)
+    save(ours(), ByteTokenizer(), tmp_path / "run")
     for verb, source, *flags in (["export", "run"], ["import", "llama", "--tokenizer=byte"]):
         with pytest.raises(UserError, match="differ by up to"):
             run([verb, str(tmp_path / source), str(tmp_path / "new"), *flags])
