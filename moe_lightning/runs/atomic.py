@@ -14,6 +14,12 @@ from moe_lightning.errors import UserError
 PARTIAL_FOLDER = ".partial-"
 
 
+def _name_file(error: OSError, path: Path) -> None:
+    """An error that has only a message, as transformers raises it, would lose that message to the name."""
+    if error.strerror is not None:
+        error.filename = str(path)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole. It is a sibling: a rename across file
@@ -26,7 +32,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         os.replace(partial, path)
     except OSError as error:
-        error.filename = str(path)  # a failed write names no file, and the user knows nothing of `partial`
+        _name_file(error, path)  # a failed write names no file, and the user knows nothing of `partial`
         raise
     finally:
         partial.unlink(missing_ok=True)
@@ -80,7 +86,7 @@ def new_folder(folder: str | Path) -> Iterator[Path]:
             staging.rename(path)
     except OSError as error:
         if error.filename is None or Path(error.filename).is_relative_to(hidden):
-            error.filename = str(path)
+            _name_file(error, path)
         raise
     finally:
         lock.release()
