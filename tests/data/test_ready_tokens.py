@@ -192,3 +192,34 @@ def test_labels_that_are_not_the_ids_are_refused(write, read):
     with pytest.raises(UserError, match="line 1: its labels are not its ids"):
         read("a.jsonl")
     assert read("a.jsonl", loss_on="all") == ["5 6 7"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    "packing",
+    [
+        {"seq_lengths": [3, 2]},
+        {"seq_lengths": [3, 3]},
+        {"position_ids": [0, 1, 2, 0, 1, 0]},
+        {"attention_mask": [1, 1, 1, 2, 2, 0]},
+    ],
+)
+def test_a_packed_record_is_taken_apart_into_its_documents(packing, name, write, pieces):
+    record = {
+        "input_ids": [5, 6, 7, 8, 9, 0],
+        "labels": [-100, -100, 7, -100, 9, -100],
+        "attention_mask": [1, 1, 1, 1, 1, 0],
+        **packing,
+    }
+    write("a.jsonl", json.dumps(record))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), "a.parquet")
+    documents = [piece.structure for piece in pieces(name, text_field="input_ids")]
+    assert [each.ids.tolist() for each in documents] == [[5, 6, 7], [8, 9]]
+    assert [each.scored.tolist() for each in documents] == [[False, False, True], [False, True]]
+
+
+@pytest.mark.parametrize("lengths", [[2, 2], [4, -1], 3])
+def test_lengths_that_do_not_fit_the_ids_are_refused(lengths, write, read):
+    write("a.jsonl", json.dumps({"input_ids": [5, 6, 7], "seq_lengths": lengths}))
+    with pytest.raises(UserError, match="line 1: seq_lengths must be a list of lengths"):
+        read("a.jsonl")

@@ -1,6 +1,7 @@
 """Tokens that are ids already, and how they are read from a record's `input_ids`."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from moe_lightning.errors import UserError
 
 IDS_FIELD = "input_ids"
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # each has 1 for a token that is scored
-BESIDE_IDS = ("attention_mask", "labels", *LOSS_MASKS)  # the fields of a record that are read with its ids
+# The fields of a record that are read with its ids.
+BESIDE_IDS = ("attention_mask", "labels", "seq_lengths", "position_ids", *LOSS_MASKS)
 PIECE_TOKENS = 1 << 13
 
 
@@ -54,18 +56,45 @@ def is_ids(value: object) -> bool:
     return isinstance(value, list) and len(value) > 0 and type(value[0]) is int
 
 
-def read_record_ids(ids: list[Any], record: dict[str, Any], loss_on: str | None, location: str) -> TokenIds:
-    """Drops what `attention_mask` calls padding."""
+def read_record_ids(
+    ids: list[Any], record: dict[str, Any], loss_on: str | None, location: str
+) -> list[TokenIds]:
+    """The record's documents, which are several if it is packed. Padding is dropped."""
     array = _integers(ids, len(ids), "the ids")
-    kept: slice | np.ndarray = slice(None)
+    kept = np.ones(len(ids), bool)
     if record.get("attention_mask") is not None:
         kept = _integers(record["attention_mask"], len(ids), "attention_mask") != 0
     scored = None if loss_on == "all" else _scored(array, record)
     if scored is None and loss_on == "answers":
         raise UserError("data.loss_on=answers needs labels beside the ids. Set it to all")
-    if scored is not None:
-        scored = scored[kept]
-    return TokenIds(array[kept], location, is_record=True, scored=scored)
+    documents = []
+    for start, end in pairwise([0, *_later_starts(record, kept), len(ids)]):
+        own = start + np.flatnonzero(kept[start:end])
+        own_scored = None if scored is None else scored[own]
+        documents.append(TokenIds(array[own], location, True, tokens_before=start, scored=own_scored))
+    return [each for each in documents if len(each.ids)] or documents[:1]
+
+
+def _later_starts(record: dict[str, Any], kept: np.ndarray) -> list[int]:
+    """Where each document of a packed record begins, but the first. Packers have three ways to say that."""
+    places = np.flatnonzero(kept)
+    starts: set[int] = set()
+    if record.get("attention_mask") is not None:  # it may number the documents
+        numbers = np.array(record["attention_mask"], np.int64)[places]
+        starts.update(places[1:][np.diff(numbers) != 0].tolist())
+    if record.get("position_ids") is not None:
+        positions = _integers(record["position_ids"], len(kept), "position_ids").astype(np.int64)[places]
+        starts.update(places[1:][np.diff(positions) != 1].tolist())
+    lengths = record.get("seq_lengths")
+    if lengths is not None:
+        are_lengths = isinstance(lengths, list) and all(type(each) is int and each > 0 for each in lengths)
+        if not are_lengths or sum(lengths) not in (len(kept), len(places)):
+            raise UserError(
+                f"seq_lengths must be a list of lengths that add up to its {len(kept)} ids. Fix the record"
+            )
+        counted = places if sum(lengths) == len(places) else np.arange(len(kept))
+        starts.update(counted[np.cumsum(lengths[:-1], dtype=np.int64)].tolist())
+    return sorted(starts)
 
 
 def _scored(ids: np.ndarray, record: dict[str, Any]) -> np.ndarray | None:

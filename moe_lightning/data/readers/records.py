@@ -60,6 +60,9 @@ def record_pieces(records: Records, name: str, source: Source, findings: Finding
     for number, record in records:
         try:
             document = reader.read(record, number)
+            if isinstance(document, list):
+                yield from document
+                continue
             text = document.text
             if not text.isascii():
                 text.encode()  # JSON can spell half of a surrogate pair, which this refuses
@@ -101,8 +104,8 @@ class _RecordReader:
         unit = "row" if self.is_table else "line"
         return f"{self.name}, {unit} {number}"
 
-    def read(self, record: Any, number: int) -> Piece:
-        """The record's whole document."""
+    def read(self, record: Any, number: int) -> Piece | list[Piece]:
+        """The record's whole document. A record of token ids gives a list, since it may hold several."""
         if not isinstance(record, dict):
             return self._document(record, {}, number, "the record")
         if self.template is not None:
@@ -112,7 +115,7 @@ class _RecordReader:
             return Piece(value, True, True)  # the usual case, which is kept short for speed
         return self._document(value, record, number, f"the field {self.field!r}")
 
-    def _document(self, value: Any, record: dict[str, Any], number: int, what: str) -> Piece:
+    def _document(self, value: Any, record: dict[str, Any], number: int, what: str) -> Piece | list[Piece]:
         if is_ids(value):
             return self._ids(value, record, number)
         if self.field == IDS_FIELD and value:
@@ -144,11 +147,13 @@ class _RecordReader:
                 return self._chat(turns, template.names, record, number)
         return self._text(template.fill(record), template.names, record, number)
 
-    def _ids(self, ids: list[Any], record: dict[str, Any], number: int) -> Piece:
+    def _ids(self, ids: list[Any], record: dict[str, Any], number: int) -> list[Piece]:
         if self.prompt is not None:
             raise UserError("data.prompt goes before a text, not before token ids. Set it to null")
-        tokens = read_record_ids(ids, record, self.loss_on, self.location(number))
-        return Piece(tokens.as_text(), True, True, tokens)
+        documents = read_record_ids(ids, record, self.loss_on, self.location(number))
+        if len(documents) > 1:
+            self.findings.features.add("several documents in a record")
+        return [Piece(tokens.as_text(), True, True, tokens) for tokens in documents]
 
     def _text(self, text: str, fields: list[str], record: dict[str, Any], number: int) -> Piece:
         """A text, after its prompt if it has one. After a prompt of turns, it is the assistant's turn."""
