@@ -221,6 +221,17 @@ class Corpus(ABC, Generic[Cursor]):
                 )
         windows.unknown_characters = int(unknown.sum())
 
+    def check_separator(self) -> None:
+        """A chat that is seen from its start must begin as the template begins it, as it does in use."""
+        if self.tokenizer.chat_template is None or self.tokenizer.eot_id is None:
+            return
+        for source, preview in zip(self.sources, self.previews, strict=True):
+            if source.is_packed and preview.is_chat:
+                raise UserError(
+                    f"data.separator would stand before each chat of {source.name}, where the chat template "
+                    "has none. Set data.separator to null"
+                )
+
     def check_document_ends(self, eot_id: int) -> None:
         """A file of ready tokens may end its documents with another token than the tokenizer does."""
         for number, (source, preview) in enumerate(zip(self.sources, self.previews, strict=True)):

@@ -164,6 +164,8 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         self.prepare_data()
         corpus = self._open_corpus()
+        if self.separator is not None:
+            corpus.check_separator()
         if self.document_mask and not all(source.is_packed for source in corpus.sources):
             eot_id = self.text_tokenizer.eot_id
             if self.separator is not None or eot_id is None:

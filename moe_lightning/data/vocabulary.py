@@ -1,9 +1,15 @@
 """The tokenizer that the settings name, where it need not be learned from the corpus."""
 
+from dataclasses import replace
 from typing import Protocol
 
 from moe_lightning.data.tokenize.loading import load_tokenizer
-from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, SubwordTokenizer, Tokenizer
+from moe_lightning.data.tokenize.tokenizers import (
+    ByteTokenizer,
+    PublishedTokenizer,
+    SubwordTokenizer,
+    Tokenizer,
+)
 from moe_lightning.errors import UserError
 
 
@@ -29,7 +35,21 @@ def ready_tokenizer(settings: TokenizerSettings) -> Tokenizer:
         )
     if settings.tokenizer == "byte":
         return ByteTokenizer(eot=settings.separator is None)
-    return load_tokenizer(settings.tokenizer)
+    tokenizer = load_tokenizer(settings.tokenizer)
+    if settings.separator is None or not isinstance(tokenizer, PublishedTokenizer):
+        return tokenizer
+    # The separator takes the place of the start tokens, so the model must never be given them.
+    publication = replace(tokenizer.publication, start_ids=[])
+    return PublishedTokenizer(tokenizer.definition, tokenizer.eot_id, publication)
+
+
+def tokenizer_to_keep(stored: Tokenizer, named: Tokenizer) -> Tokenizer:
+    """A run keeps its published tokenizer, which another release of this package or of transformers may load
+    otherwise. If the named one has other tokens or another template, the run gets that, and refuses it."""
+    templates = [None, named.chat_template]
+    if isinstance(named.chat_template, dict):  # release 0.2.0 kept only this one
+        templates.append(named.chat_template.get("default"))
+    return stored if has_same_tokens(stored, named) and stored.chat_template in templates else named
 
 
 def names_tokenizer(settings: TokenizerSettings, tokenizer: Tokenizer) -> bool:

@@ -7,7 +7,7 @@ from moe_lightning.config.arguments import Arguments
 from moe_lightning.config.layers import expand, lookup, merged
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
-from moe_lightning.data.vocabulary import has_same_tokens, names_tokenizer, ready_tokenizer
+from moe_lightning.data.vocabulary import names_tokenizer, ready_tokenizer, tokenizer_to_keep
 from moe_lightning.errors import UserError
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
@@ -80,8 +80,6 @@ def tokenizer_of_start(
 
 
 def _tokenizer_of_continued_run(arguments: Arguments, data: DataSettings) -> Tokenizer | None:
-    """A run keeps its published tokenizer, which another release of this package or of transformers may load
-    otherwise. If the named one has other tokens or another template, the run gets that, and refuses it."""
     if data.tokenizer in ("char", "byte", "bpe") or continued_record(arguments) is None:
         return None
     given = arguments.combined()
@@ -89,9 +87,4 @@ def _tokenizer_of_continued_run(arguments: Arguments, data: DataSettings) -> Tok
     checkpoint = Checkpoint(str(given["ckpt_path" if has_path else "run_dir"]))
     if checkpoint.tokenizer is None:
         return None
-    stored = checkpoint.open_tokenizer()
-    named = ready_tokenizer(data)
-    templates = [None, named.chat_template]
-    if isinstance(named.chat_template, dict):  # release 0.2.0 kept only this one
-        templates.append(named.chat_template.get("default"))
-    return stored if has_same_tokens(stored, named) and stored.chat_template in templates else named
+    return tokenizer_to_keep(checkpoint.open_tokenizer(), ready_tokenizer(data))

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from moe_lightning import UserError, cli, load
+from moe_lightning import CorpusDataModule, UserError, cli, load
 from moe_lightning.data.readers.pieces import Piece, Prompted
 from moe_lightning.data.tokenize import loading
 from moe_lightning.data.tokenize.chat_format import chat_prompt
@@ -209,6 +210,41 @@ def test_a_run_of_an_earlier_release_continues_without_the_start_token(original,
     run = fit_small("run", *flags, "--trainer.max_steps=3")
     assert summary(run)["steps"] == 3
     assert load(run)[1].encode("a") == [97]
+
+
+def test_a_new_model_with_a_separator_never_gets_a_start_token(original, fit_small):
+    fit_small("run", f"--data.tokenizer={original}", r"--data.separator=\n", "--trainer.max_steps=1")
+    assert load("run")[1].encode("a") == [97]
+    cli.run(["export", "run", "exported"])
+    assert AutoTokenizer.from_pretrained("exported").encode("a") == [97]
+
+
+def test_a_model_that_has_a_start_token_refuses_a_separator(original, small_corpus):
+    cli.run(["import", original, "run"])
+    with pytest.raises(UserError, match="trained with <s> before each document"):
+        cli.run(["validate", "run", f"--data.source={small_corpus}", r"--data.separator=\n"])
+
+
+def write_chats():
+    with open("chats.jsonl", "w") as file:
+        for number in range(20):
+            question = {"role": "user", "content": f"Is stop {number} far away?"}
+            answer = {"role": "assistant", "content": f"{number * 7} miles."}
+            print(json.dumps({"messages": [question, answer]}), file=file)
+    return "chats.jsonl"
+
+
+def test_nothing_may_stand_before_a_chat_that_a_template_writes(original):
+    data = CorpusDataModule(source=write_chats(), tokenizer=original, separator="\n")
+    data.bind(context_length=64, seed=0)
+    with pytest.raises(UserError, match="separator would stand before each chat"):
+        data.setup("fit")
+
+
+def test_the_sample_of_a_chat_model_answers_a_whole_question(original):
+    cli.run(["import", original, "run"])
+    tune(write_chats(), "--model.arch.context_length=64", "--trainer.max_steps=1")
+    assert re.match(r"<s><\|user\|>Is stop \d+ far away\?<\|assistant\|>", summary(Path("tuned"))["sample"])
 
 
 def test_a_continued_run_may_not_change_its_template(fit_small):

@@ -76,6 +76,14 @@ class Encoder:
     markers: str | None = None
     left_out: int = 0  # the characters that the chat template has dropped so far
 
+    def __post_init__(self) -> None:
+        if self.separator is not None and isinstance(self.tokenizer, Tokenizer) and self.tokenizer.start_ids:
+            start = self.tokenizer.decode(self.tokenizer.start_ids)
+            raise UserError(
+                f"this model was trained with {start} before each document, and data.separator would leave "
+                "that out. Set data.separator to null"
+            )
+
     def encode(self, pieces: Sequence[Piece]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of all pieces, and how many belong to each."""
         tokenizer = self.tokenizer
@@ -102,9 +110,7 @@ class Encoder:
 
     @cached_property
     def _start_ids(self) -> list[int]:
-        if isinstance(self.tokenizer, Tokenizer) and self.separator is None:
-            return list(self.tokenizer.start_ids)
-        return []
+        return list(self.tokenizer.start_ids) if isinstance(self.tokenizer, Tokenizer) else []
 
     def _lacks_start(self, ids: np.ndarray) -> bool:
         """A text whose markers are read as tokens may bring its own start tokens."""

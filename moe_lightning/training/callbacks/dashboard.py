@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from moe_lightning.config.callbacks import MonitorConfig
-from moe_lightning.training.callbacks.sampling import PROMPT_TOKENS, sample_text
+from moe_lightning.training.callbacks.sampling import prompt_in, sample_text
 from moe_lightning.training.lightning.strategies import runs_the_model
 from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.monitor import logs
@@ -95,7 +95,7 @@ class Dashboard(Callback):
 
     def on_validation_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
         if not self._prompt and isinstance(batch, Mapping) and "input_ids" in batch:
-            self._prompt = batch["input_ids"][0, :PROMPT_TOKENS].tolist()
+            self._prompt = prompt_in(batch)
 
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
         validation = module.run_state.validation

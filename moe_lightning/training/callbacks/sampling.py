@@ -1,14 +1,26 @@
 """A short sample of what a model in training writes."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 
 import torch
 
+from moe_lightning.data.tokenize.marks import IGNORED_TARGET
 from moe_lightning.model.generation import generate
 from moe_lightning.training.lightning.strategies import reshard
 from moe_lightning.training.module import LanguageModelModule
 
 PROMPT_TOKENS = 12
+
+
+def prompt_in(batch: Mapping[str, torch.Tensor]) -> list[int]:
+    """The start of the first row. Where that is a question, it is all of it up to the answer."""
+    ids = batch["input_ids"][0]
+    if "targets" in batch:
+        first_scored = int((batch["targets"][0] != IGNORED_TARGET).int().argmax())
+        if first_scored > 0:
+            return ids[: first_scored + 1].tolist()
+    return ids[:PROMPT_TOKENS].tolist()
 
 
 def sample_text(module: LanguageModelModule, prompt: list[int], new_tokens: int) -> str:
@@ -23,4 +35,6 @@ def sample_text(module: LanguageModelModule, prompt: list[int], new_tokens: int)
             module.model, [prompt], new_tokens, temperature=0.8, seed=0, vocab_size=tokenizer.vocab_size
         )
     reshard(module.trainer, module.model)
+    if tokenizer.chat_template is not None:  # the end-of-text token may be the marker that closes each turn
+        return tokenizer.decode(prompt + new)
     return tokenizer.decode([token for token in prompt + new if token != tokenizer.eot_id])
