@@ -1,5 +1,7 @@
 """Subclasses of the module that change its model, with no word of it in model.arch."""
 
+from dataclasses import replace
+
 import torch
 
 from moe_lightning import LanguageModelModule
@@ -29,3 +31,9 @@ class WithTable(Changing):
     def change(self, model):
         model.table = torch.nn.Embedding(model.arch.vocab_size, model.arch.d_model)
         model.token_embedding.register_forward_hook(lambda embedding, inputs, x: x + model.table(inputs[0]))
+
+
+class Rescaled(Changing):
+    def change(self, model):
+        router = model.routers()[0]
+        router.moe = replace(router.moe, router=replace(router.moe.router, scale=1.01))

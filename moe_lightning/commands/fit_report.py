@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from moe_lightning.analysis.health import UNCHECKED
+from moe_lightning.balancers import BUILT_IN_BALANCERS
 from moe_lightning.commands.output import print_fields, printable
 from moe_lightning.commands.shell import CHAT_FLAGS, command, program, short
 from moe_lightning.config.run_config import RunConfig
@@ -23,7 +24,6 @@ from moe_lightning.runs.checkpoint.format import OUT_OF_TIME, better_than_last
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.signals import Interrupted
 from moe_lightning.training.fitting.attempt import Attempt
-from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.monitor.speed import how_to_fill
 from moe_lightning.training.summary import Conditions
 
@@ -66,8 +66,7 @@ class FitReport:
         if summary["sample"]:
             print("\nsample\n" + textwrap.indent(printable(summary["sample"]), "  | ", lambda _: True))
         if attempt.folder is not None:
-            has_chats = any(each.is_chat for each in getattr(attempt.setup.datamodule, "previews", []))
-            _print_next_commands(summary, attempt.folder, attempt.module, has_chats)
+            _print_next_commands(summary, attempt.folder, attempt)
 
     def already_finished(self, attempt: Attempt, summary: dict[str, Any]) -> None:
         assert attempt.folder is not None
@@ -100,6 +99,9 @@ def _plan(attempt: Attempt) -> dict[str, str | None]:
     kind = arch.describe_experts()
     if arch.lookup is not None:
         kind += f"; a lookup table of {arch.lookup.rows:,} rows"
+    parameters = f"{size.total_parameters:,} total, {size.active_parameters:,} active"
+    if config.module_class is not None:
+        parameters += ", unless your module changes the model"
     balancers = [f"{name}: {spec['class_path']}" for name, spec in config.model.balancers.items() if spec]
     previews = getattr(data, "previews", [])
     starts_from = None
@@ -107,7 +109,7 @@ def _plan(attempt: Attempt) -> dict[str, str | None]:
         starts_from = f"the weights and the tokenizer of {attempt.setup.start.describe()}"
     return {
         "model": f"{kind}; depth {arch.n_layers}, width {arch.d_model}; vocabulary {arch.vocab_size:,}",
-        "parameters": f"{size.total_parameters:,} total, {size.active_parameters:,} active",
+        "parameters": parameters,
         "not counted": "; ".join(size.uncounted) or None,
         "balancers": ", ".join(balancers) or None,
         "classes": ", ".join(_own_classes(config)) or None,
@@ -266,9 +268,19 @@ def _usage_of_layer(shares: list[float]) -> str:
     return f"{cells}  {min(shares):.1%} to {max(shares):.1%}"
 
 
-def _print_next_commands(
-    summary: dict[str, Any], folder: RunFolder, module: LanguageModelModule, has_chats: bool
-) -> None:
+def _classes_to_allow(config: RunConfig) -> list[str]:
+    """A module of the user's may have changed the model. Building it again imports its balancers too."""
+    names = list(config.arch.own_classes)
+    if config.module_class is not None and not config.module_class.class_path.startswith("__main__."):
+        balancers = [spec["class_path"] for spec in config.model.balancers.values() if spec]
+        names.append(config.module_class.class_path)
+        names += [name for name in balancers if name not in BUILT_IN_BALANCERS]
+    return names
+
+
+def _print_next_commands(summary: dict[str, Any], folder: RunFolder, attempt: Attempt) -> None:
+    module = attempt.module
+    has_chats = any(each.is_chat for each in getattr(attempt.setup.datamodule, "previews", []))
     print("\nnext")
     if summary["stopped"] == OUT_OF_TIME:
         print(f"  {command('fit')} --config {short(folder.config)}  # to continue")
@@ -279,7 +291,7 @@ def _print_next_commands(
     words = [word for word in (summary["sample"] or "").split() if word.isalpha()]
     prompt = max(words, key=len) if words else printable(tokenizer.decode([tokenizer.vocab_size // 2]))
     moe = module.arch.moe
-    allow = "".join(f" --allow {class_path}" for class_path in module.arch.own_classes)
+    allow = "".join(f" --allow {class_path}" for class_path in _classes_to_allow(attempt.record.config))
     has_better = better_than_last(summary["history"]) is not None and folder.best.exists()
     weights = short(folder.best if has_better else folder.path)
     flags = f"--prompt {shlex.quote(prompt)}"

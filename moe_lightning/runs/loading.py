@@ -37,7 +37,14 @@ def require_allowed(what: str, class_path: str, allow: Sequence[str]) -> None:
 
 
 def check_allowed(arch: Architecture, allow: Sequence[str]) -> None:
-    for class_path, part in arch.own_classes.items():
+    missing = {path: part for path, part in arch.own_classes.items() if not is_allowed(path, allow)}
+    if len(missing) > 1:
+        flags = " ".join(f"--allow {class_path!r}" for class_path in missing)
+        raise UserError(
+            "this run has classes of your own, and loading it would import their modules. "
+            f"If you trust them, pass {flags} (in Python: allow={list(missing)!r})"
+        )
+    for class_path, part in missing.items():
         require_allowed(part, class_path, allow)
 
 
@@ -57,9 +64,10 @@ def load_model(
     check_allowed(checkpoint.arch, allow)
     device = usable_device(str(device))
     module_path = checkpoint.module_class_path
+    can_tell = checkpoint.outputs is not None and not checkpoint.outputs.is_rounded
+    if module_path is not None and not can_tell and is_allowed(module_path, allow):
+        return _ready(checkpoint, _model_of_own_module(checkpoint, module_path, allow, device, backend))
     if module_path is not None and checkpoint.outputs is None:
-        if is_allowed(module_path, allow):
-            return _ready(checkpoint, _model_of_own_module(checkpoint, module_path, allow, device, backend))
         warn(
             f"your module {module_path} trained this run, and its checkpoint cannot show whether that "
             f"changed the model. If it did, pass --allow {module_path}"

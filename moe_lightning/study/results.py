@@ -173,6 +173,7 @@ class ArmOutline:
 @dataclass(frozen=True, kw_only=True)
 class ArmPlan(ArmOutline):
     estimated_train_seconds: float | None
+    has_own_module: bool  # which may change the model, and so its sizes
 
 
 @dataclass(frozen=True, kw_only=True)

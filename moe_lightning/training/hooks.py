@@ -63,8 +63,8 @@ def check_balancers_agree(module: ModuleParts) -> None:
     for name in module.balancing.balancers:
         if len({state.get(name) for state in states}) > 1:
             warn(
-                f"the state of the balancer {name!r} differs between processes, and a checkpoint keeps the "
-                "first's alone. Change it only in `update`, from the totals"
+                f"the state of the balancer {name!r} differs between processes, so this run depends on "
+                "their number, and continues only with as many. Change it only in `update`, from the totals"
             )
 
 

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from moe_lightning.balancers.state import as_text
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.errors import UserError, warn
@@ -47,7 +50,7 @@ def add_to_checkpoint(checkpoint: dict[str, Any], module: ModuleParts) -> None:
     if not cls.__module__.startswith("moe_lightning."):
         checkpoint["module_class"] = f"{cls.__module__}.{cls.__qualname__}"
     checkpoint["optimizer"] = run.optimizer_description
-    checkpoint["balancers"] = module.balancing.state_dict()
+    checkpoint.update(_balancer_states(module))
     # A LightningCLI lets these override its flags in silence, so only a subclass's own stay here.
     ours = {"seed", *run.config.arguments()}
     checkpoint["hyper_parameters"] = {
@@ -56,6 +59,26 @@ def add_to_checkpoint(checkpoint: dict[str, Any], module: ModuleParts) -> None:
         if name not in ours and not name.startswith("_") and _is_plain(value)
     }
     checkpoint.pop("hparams_name", None)
+
+
+def _balancer_states(module: ModuleParts) -> dict[str, Any]:
+    """The balancers' state, and each process's if they differ."""
+    states = gather_from_processes(tree_map_only(Tensor, Tensor.cpu, module.balancing.state_dict()))
+    if len(set(map(as_text, states))) == 1:
+        return {"balancers": states[0]}
+    return {"balancers": states[0], "balancers_by_process": states}
+
+
+def _own_balancer_state(saved: Checkpoint, trainer: Trainer) -> dict[str, Any]:
+    states = saved.contents.get("balancers_by_process")
+    if states is None:
+        return saved.contents.get("balancers", {})
+    if len(states) != trainer.world_size:
+        raise UserError(
+            f"a balancer's state differed between the {len(states)} processes of this run, so it cannot "
+            f"continue with {trainer.world_size}. Use {len(states)}, or {ANEW}"
+        )
+    return states[trainer.global_rank]
 
 
 @contextmanager
@@ -181,7 +204,7 @@ def restore_optimizer_and_balancers(module: ModuleParts) -> None:
     run = module.run_state
     saved = run.optimizer_source
     if saved is not None:
-        module.balancing.load_state_dict(saved.contents.get("balancers", {}))
+        module.balancing.load_state_dict(_own_balancer_state(saved, trainer))
         if run.optimizer_description is not None and not saved.contents.get("optimizer_states"):
             is_scheduled = bool(trainer.lr_scheduler_configs)
             restore_optimizer(trainer.optimizers[0], run.optimizer_description, saved, is_scheduled)

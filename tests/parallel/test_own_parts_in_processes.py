@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from moe_lightning import Architecture, Experts, MoEConfig, UserError
+from moe_lightning.balancers import ZLoss
+from moe_lightning.cli import run
 from moe_lightning.parallel.experts import check_spreadable
 from moe_lightning.training.lightning.strategies import expert_group_size
 from tests.model.test_parts import AllAtOnce, Gained
@@ -75,6 +77,29 @@ def test_two_processes_with_a_table_continue_exactly(train, strategy):
 def test_sharding_in_mixed_precision_stays_near_one_process(train, recipe):
     ours = train(recipe, "fsdp2", "--trainer.precision=bf16-mixed")
     assert summary(ours)["val_loss"] == pytest.approx(summary(train(recipe))["val_loss"], abs=0.02)
+
+
+class Drifting(ZLoss):
+    """Its state follows the tokens of its own process."""
+
+    seen = 0.0
+
+    def loss(self, routing, total):
+        self.seen += routing.logits.detach().std().item()
+        return self.seen * super().loss(routing, total)
+
+
+@pytest.mark.slow
+def test_a_balancer_whose_state_differs_between_processes_continues_exactly_or_not_at_all(train, tmp_path):
+    drifting = f"--model.balancers.drift={__name__}.Drifting"
+    whole = train("latent", "ddp", drifting)
+    earlier = f"--ckpt_path={whole}/checkpoints/step-00000003.ckpt"
+    torch.testing.assert_close(
+        weights(train("latent", "ddp", drifting, earlier)), weights(whole), rtol=0, atol=0
+    )
+    alone = ["--trainer.strategy=auto", "--trainer.devices=1", "--data.batch_size=8"]
+    with pytest.raises(UserError, match="differed between the 2 processes"):
+        run(["fit", f"--config={whole}", *alone, earlier, f"--run_dir={tmp_path / 'alone'}"])
 
 
 class Squashed(Experts):

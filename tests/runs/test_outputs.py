@@ -1,16 +1,19 @@
 """What trained is what loads: a checkpoint keeps the model's outputs, and every route checks them."""
 
 import json
+import shlex
 
 import pytest
 import torch
 from lightning.pytorch import Trainer
 
-from moe_lightning import CorpusDataModule, LanguageModelModule, UserError, load, save
+from moe_lightning import Architecture, CorpusDataModule, LanguageModelModule, UserError, load, save
 from moe_lightning.cli import run
 from moe_lightning.model import moe
+from moe_lightning.model.part_settings import PartsConfig
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.checkpoint.outputs import how_outputs_differ, record_outputs
+from moe_lightning.runs.loading import check_allowed
 from tests.readers import summary
 
 TRAINED = ["--trainer.max_steps=20", "--model.optim.lr=0.03"]
@@ -51,6 +54,45 @@ def test_a_subclass_that_changes_the_model_is_refused_or_rebuilt(name, fit_small
     capsys.readouterr()
     run(["validate", str(folder), "--allow", class_path, "--json"])
     assert json.loads(capsys.readouterr().out)["val_loss"] == pytest.approx(summary(folder)["val_loss"])
+
+
+def test_the_commands_that_fit_prints_open_a_subclass_s_model(fit_small, capsys):
+    fit_small("run", "--model=tests.changing.OnePool")
+    printed = capsys.readouterr().out
+    assert "active, unless your module changes the model" in printed
+    (line,) = [line for line in printed.splitlines() if " generate " in line]
+    run(["generate", *shlex.split(line.partition(" generate ")[2]), "--max_new_tokens=2"])
+
+
+def test_all_classes_that_need_allowing_are_named_at_once():
+    arch = Architecture(parts=PartsConfig(embedding="a.B", attention="c.D", head="e.F"))
+    with pytest.raises(UserError, match=r"pass --allow 'a\.B' --allow 'e\.F' "):
+        check_allowed(arch, ["c"])
+
+
+def test_in_16_bits_a_small_change_is_refused_and_a_hook_that_watches_is_not(stock):
+    plain, _ = load(stock)
+
+    def difference_after(change):
+        model = load(stock)[0].bfloat16()
+        change(model)
+        outputs = record_outputs(model)
+        assert how_outputs_differ(outputs, model) is None
+        return how_outputs_differ(outputs, plain)
+
+    def patch_head(model):
+        forward = model.head.forward
+        model.head.forward = lambda *arguments: 0.99 * forward(*arguments)
+
+    assert "lacks a hook" in difference_after(lambda model: cap_logits(model, 30.0))
+    assert "lacks a hook" in difference_after(patch_head)
+    assert difference_after(lambda model: model.head.register_forward_hook(lambda *_: None)) is None
+
+
+def test_in_16_bits_an_allowed_subclass_builds_the_model(fit_small):
+    folder = fit_small("run", "--model=tests.changing.Rescaled", "--trainer.precision=bf16-true")
+    model, _ = load(folder, allow=["tests.changing"])
+    assert model.routers()[0].moe.router.scale == 1.01
 
 
 def test_an_edit_to_the_package_is_refused_on_every_route(stock, edited, small_corpus):

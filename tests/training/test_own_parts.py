@@ -131,3 +131,17 @@ def test_a_balancer_acts_on_the_layers_that_it_can_work_with():
     both = Balancing(balancers, model.routers()).terms(routings)
     alone = Balancing(balancers, model.routers()[1:]).terms(routings[1:])
     assert set(both) == {"l1", "lift"} and both == alone
+
+
+def test_a_study_s_plan_names_the_table_and_certifies_no_size_that_a_module_may_change(
+    small_flags, tmp_path, capsys
+):
+    study = tmp_path / "study.yaml"
+    arms = (
+        "{stock: {}, table: {model.arch.lookup.rows: 64}, pool: {model.class_path: tests.changing.OnePool}}"
+    )
+    study.write_text(f"arms: {arms}\nbaseline: stock")
+    run(["compare", "--config", str(study), *small_flags, f"--run_dir={tmp_path / 'out'}", "--dry_run"])
+    printed = capsys.readouterr().out
+    assert "lookup of 64" in printed and "table is +" in printed
+    assert "pool's size is before your module changes the model" in printed and "pool is " not in printed

@@ -129,7 +129,7 @@ function drawInterventions() {
     const change = name === "learned" || loss == null || learned == null ? null : loss - learned;
     const bar = element("div", { className: "bar" });
     bar.style.width = percent(change > 0 ? change / worst : 0);
-    const label = INTERVENTIONS[name] ?? `${name.replace("_", " ")} in place of top ${topK}`;
+    const label = INTERVENTIONS[name] ?? `${name.replace("_", " ")} in place of ${analysis.varies ? "up to" : "top"} ${topK}`;
     return [label, fixed(loss, 4), signed(change, 4), bar];
   });
   fillTable(byId("interventions"), ["routing", "loss", "change", ""], rows);

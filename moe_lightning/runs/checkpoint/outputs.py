@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from moe_lightning.model.transformer import CausalLM
+from moe_lightning.runs.checkpoint.additions import additions_to
 from moe_lightning.seeding import seeded
 
 ROWS = 5  # rounding can tip a near tie between two experts, so the median row decides
@@ -33,6 +34,7 @@ class Outputs(NamedTuple):
     logits: Tensor  # [rows, time, PREDICTIONS]
     is_rounded: bool  # whether its products had less than float32's precision
     parameters: int  # a shared weight counts once
+    additions: int = 0  # the number of the user's classes, patched methods and hooks that acted
 
 
 def record_outputs(model: CausalLM, weights: Weights = None, is_rounded: bool = False) -> Outputs | None:
@@ -43,10 +45,13 @@ def record_outputs(model: CausalLM, weights: Weights = None, is_rounded: bool = 
     time = min(max(time, SHORTEST_ROW), LONGEST_ROW, model.arch.context_length)
     with seeded(0, "tokens"):
         input_ids = torch.randint(model.arch.vocab_size, (ROWS, time), device="cpu")
-    logits = _logits(model, input_ids, weights, seed=0)
+    with additions_to(model) as additions:
+        logits = _logits(model, input_ids, weights, seed=0)
     best = logits.topk(min(PREDICTIONS, logits.shape[-1]))
     is_rounded = is_rounded or _rounds(logits)
-    outputs = Outputs(input_ids, best.indices.cpu(), best.values.float().cpu(), is_rounded, parameters)
+    outputs = Outputs(
+        input_ids, best.indices.cpu(), best.values.float().cpu(), is_rounded, parameters, len(additions)
+    )
     if _logit_difference(outputs, _logits(model, input_ids, weights, seed=1), is_rounded):
         return None
     return outputs
@@ -59,10 +64,14 @@ def how_outputs_differ(
     parameters = _count_parameters(model)
     if parameters != expected.parameters:
         return f"it has {parameters:,} parameters in place of {expected.parameters:,}"
-    logits = _logits(model, expected.input_ids, weights, seed=0)
-    difference = _logit_difference(expected, logits, is_rounded or _rounds(logits))
+    with additions_to(model) as additions:
+        logits = _logits(model, expected.input_ids, weights, seed=0)
+    is_rounded = is_rounded or expected.is_rounded or _rounds(logits)
+    difference = _logit_difference(expected, logits, is_rounded)
     if difference:
         return f"its logits are off by {difference:.2g} on average"
+    if is_rounded and len(additions) < expected.additions:
+        return "it lacks a hook, a patched method or a class of yours that the saved model had"
     return None
 
 
@@ -72,7 +81,7 @@ def _logit_difference(expected: Outputs, logits: Tensor, is_rounded: bool) -> fl
     by_row = (found - expected.logits).abs().mean((1, 2))
     difference = float(by_row.median())
     size = max(1.0, float(expected.logits.abs().mean()))
-    tolerance = TOLERANCE_OF_16_BITS if is_rounded or expected.is_rounded else TOLERANCE
+    tolerance = TOLERANCE_OF_16_BITS if is_rounded else TOLERANCE
     return 0.0 if difference <= tolerance * size else difference
 
 

@@ -115,6 +115,12 @@ class Arm:
         return PlannedRun(self.name, self.config.with_seed(seed), path, role, files)
 
     def describe(self) -> str:
+        words = [self._describe_feed_forward()]
+        if self.arch.lookup is not None:
+            words.append(f"lookup of {self.arch.lookup.rows:,}")
+        return ", ".join(words)
+
+    def _describe_feed_forward(self) -> str:
         moe = self.arch.moe
         if moe is None:
             return f"dense, hidden {self.arch.d_ff}"

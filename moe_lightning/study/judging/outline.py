@@ -66,10 +66,13 @@ def plan_study(runs: StudyRuns, paces: dict[str, Pace], slots: int | None, job: 
     """`slots` is how many runs train at once. Without it, as on a cluster, no time is estimated."""
     outline = outline_study(runs.study)
     arms = {}
+    with_own_module = {arm.name for arm in runs.study.arms if arm.config.module_class is not None}
     for name, arm in outline.arms.items():
         seconds = arm.steps * paces[name].step_seconds if slots else None
         arm = replace(arm, filling_size=paces[name].filling_size)
-        arms[name] = ArmPlan(**vars(arm), estimated_train_seconds=seconds)
+        arms[name] = ArmPlan(
+            **vars(arm), estimated_train_seconds=seconds, has_own_module=name in with_own_module
+        )
     left = seconds_left(runs, paces)
     return StudyPlan(
         **vars(replace(outline, arms=arms)),

@@ -34,7 +34,9 @@ def plan_sections(plan: StudyPlan) -> list[Section]:
 
 def plan_points(plan: StudyPlan) -> Iterator[str]:
     for name, arm in plan.arms.items():
-        if name != plan.baseline:
+        if arm.has_own_module:
+            yield f"{name}'s size is before your module changes the model. The report counts what trained"
+        elif name != plan.baseline and not plan.arms[plan.baseline].has_own_module:
             other = "its MoE" if arm.match.parameters == "total" else plan.baseline
             yield f"{name} is {arm.match.off_by:+.1%} in {arm.match.parameters} parameters from {other}"
     for name, arm in plan.arms.items():
