@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from moe_lightning.balancers.state import as_text
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.settings import DataSettings
+from moe_lightning.data.vocabulary import tokenizer_to_keep
 from moe_lightning.errors import UserError, warn
 from moe_lightning.parallel.collectives import gather_from_processes
 from moe_lightning.runs.checkpoint import Checkpoint
@@ -119,6 +120,8 @@ def restore_from_checkpoint(checkpoint: dict[str, Any], module: ModuleParts) -> 
     saved = Checkpoint(path, dict(checkpoint), arch=run.config.arch)
     if saved.tokenizer is not None and run.tokenizer is None:
         run.tokenizer = saved.open_tokenizer()
+    elif saved.tokenizer is not None and run.planned is None:
+        _keep_tokenizer(saved, module)
     if trainer.state.fn == "fit":
         _continue_run(checkpoint, saved, module)
     else:
@@ -133,6 +136,19 @@ def restore_from_checkpoint(checkpoint: dict[str, Any], module: ModuleParts) -> 
     allow = run.planned.config.allow if run.planned else []
     if module.strict_loading and OTHER_OUTPUTS not in allow:
         run.unchecked_source = saved
+
+
+def _keep_tokenizer(saved: Checkpoint, module: ModuleParts) -> None:
+    """A user's own Trainer opens the data before the checkpoint, so it may have to be opened again."""
+    run = module.run_state
+    data = module.trainer.datamodule  # type: ignore[attr-defined]
+    if run.tokenizer is None or not isinstance(data, CorpusDataModule):
+        return
+    if data.tokenizer in ("char", "byte", "bpe") or run.tokenizer.to_dict() == saved.tokenizer:
+        return
+    run.tokenizer = tokenizer_to_keep(saved.open_tokenizer(), run.tokenizer)
+    data.prepare_data()
+    run.tokenizer = data.text_tokenizer  # one that was bound by hand stays, and is then compared
 
 
 def check_outputs(module: ModuleParts) -> None:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Trainer
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from moe_lightning import CorpusDataModule, UserError, cli, load
+from moe_lightning import Architecture, CorpusDataModule, LanguageModelModule, UserError, cli, load
 from moe_lightning.data.readers.pieces import Piece, Prompted
 from moe_lightning.data.tokenize import loading
 from moe_lightning.data.tokenize.chat_format import chat_prompt
@@ -210,6 +211,30 @@ def test_a_run_of_an_earlier_release_continues_without_the_start_token(original,
     run = fit_small("run", *flags, "--trainer.max_steps=3")
     assert summary(run)["steps"] == 3
     assert load(run)[1].encode("a") == [97]
+
+
+def test_a_users_own_trainer_continues_without_the_start_token_too(small_corpus):
+    def train(steps, ckpt_path=None):
+        arch = Architecture(d_model=8, n_layers=1, n_heads=1, context_length=16, d_ff=8)
+        module = LanguageModelModule(arch, seed=0)
+        data = CorpusDataModule(source=str(small_corpus), tokenizer="tokenizer.json", val_tokens=32)
+        trainer = Trainer(max_steps=steps, accelerator="cpu", logger=False, enable_checkpointing=False)
+        trainer.fit(module, data, ckpt_path=ckpt_path)
+        trainer.save_checkpoint(f"{steps}.ckpt")
+        return module, data
+
+    without_start = backend_with_start()
+    without_start.post_processor = None
+    without_start.save("tokenizer.json")
+    train(1)
+    backend_with_start().save("tokenizer.json")  # what an earlier release read as the above
+    module, data = train(2, "1.ckpt")
+    assert module.tokenizer.encode("a") == data.text_tokenizer.encode("a") == [97]
+    other = backend_with_start()
+    other.model = ByteTokenizer().to_backend().model
+    other.save("tokenizer.json")
+    with pytest.raises(UserError, match="which a continued run cannot follow"):
+        train(3, "2.ckpt")
 
 
 def test_a_new_model_with_a_separator_never_gets_a_start_token(original, fit_small):
