@@ -73,6 +73,7 @@ def test_a_long_tokenisation_goes_on_from_where_it_was_stopped(flags, small_corp
     source = tmp_path / "long.txt"
     source.write_text(small_corpus.read_text() * 200)
     flags = [*flags, f"--data.source={source}", "--data.tokenizer=bpe", "--data.bpe_vocab_size=260"]
+    flags.append("--data.holdout=tail")  # the text only repeats itself
 
     def attempt(name, batch=None):
         cache = {"MOE_LIGHTNING_CACHE": str(tmp_path / f"{name}.cache")}

@@ -287,7 +287,7 @@ def test_every_process_refuses_a_corpus_too_small_to_share(write, stream, as_pro
 def test_a_workers_error_arrives_as_its_one_line(write, stream, monkeypatch):
     monkeypatch.setattr("moe_lightning.data.stream.holding_out.LOOK_AHEAD", 500)
     write("c/0.jsonl", ["x" * 999] * 200), write("c/1.jsonl", '{"text": "fine"}\n{broken')
-    data = stream("c", num_workers=1, context=10_000)
+    data = stream("c", num_workers=1, context=10_000, holdout="tail")  # a sample would open both files now
     with pytest.raises(UserError) as error:
         train(data, 9)
     assert re.fullmatch(r"\S+1\.jsonl, line 2: not valid JSON.*", str(error.value))

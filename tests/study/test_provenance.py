@@ -83,6 +83,7 @@ def test_a_replaced_stream_is_refused_and_a_copy_is_not(large, base_config, tmp_
     text = tmp_path / "text.txt"
     shutil.copy2(original, text)
     flags = "--config", base_config, f"--data.source={text}", "--data.stream=true", "--data.tokenizer=byte"
+    flags += ("--data.holdout=tail",)
     folder = begun(tmp_path / "study", *flags)
     content = original.read_text()
     middle = len(content) // 2  # the validation text, at the start, stays the same

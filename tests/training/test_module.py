@@ -100,6 +100,7 @@ def test_the_seed_decides_the_weights_and_neither_validation_nor_checkpointing_t
 
 def assert_trains_like_float32(fit_small, precision, tolerance, *flags):
     flags = ["--trainer.max_steps=60", "--model.optim.lr=0.01", "--model.balancers.bias=SignBias", *flags]
+    flags.append("--data.holdout=tail")
     exact, reduced = (
         fit_small("exact", *flags),
         fit_small("reduced", *flags, f"--trainer.precision={precision}"),

@@ -59,4 +59,4 @@ def test_a_step_that_scores_nothing_moves_no_weight_and_logs_no_loss(optimizer):
         for rows in (2, 4)
     )
     torch.testing.assert_close(two.state_dict(), one.state_dict(), rtol=0, atol=0)
-    assert two.report.step == 1
+    assert two.step_state.report.step == 1
