@@ -17,7 +17,7 @@ from tests.readers import summary
 FORMATS = Path(__file__).parent / "formats"
 
 
-@pytest.mark.parametrize("name", ["v1", "v1_sharded", "v2"])
+@pytest.mark.parametrize("name", ["v1", "v1_sharded", "v2", "v3"])
 def test_a_stored_run_gives_its_loss_and_trains_on(name, tmp_path, monkeypatch, capsys):
     folder = shutil.copytree(
         FORMATS / name, tmp_path / name

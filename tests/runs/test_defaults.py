@@ -10,8 +10,10 @@ from lightning.pytorch import Callback, Trainer
 
 from moe_lightning import Architecture, CorpusDataModule, LanguageModelModule, MoEConfig, UserError, cli
 from moe_lightning.cli import run
+from moe_lightning.data.tokenize.tokenizers import ByteTokenizer
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
+from moe_lightning.training.callbacks.sampling import show_document_ends
 from moe_lightning.training.fitting import budget
 from moe_lightning.training.fitting.setup import RunSetup
 from tests.conftest import TEXT
@@ -147,3 +149,9 @@ def test_manual_optimisation_moves_the_schedule_and_the_biases_unasked(small_cor
         trainer.fit(module, CorpusDataModule(small_corpus, batch_size=4))
         trained.append(module.model.state_dict())
     torch.testing.assert_close(*trained)
+
+
+def test_a_sample_shows_where_a_document_ends():
+    tokenizer = ByteTokenizer(eot=True)
+    ids = [*tokenizer.encode("One."), tokenizer.eot_id, *tokenizer.encode("Two")]
+    assert show_document_ends(tokenizer, ids) == "One.\n[end of document]\nTwo"

@@ -9,8 +9,9 @@ from scipy.stats import qmc
 
 from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.runs import migrate, record
+from moe_lightning.runs.record import RunRecord
 from moe_lightning.study.running import manifest
-from moe_lightning.study.running.folder import open_study
+from moe_lightning.study.running.folder import StudyFolder, open_study
 from tests.study.test_definition import resolver
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -143,3 +144,10 @@ def test_a_study_keeps_the_precision_of_the_machine_on_which_it_began(base_confi
     (folder / "study.json").write_text(stored.replace("32-true", "bf16-mixed"))  # as on a newer card
     study, found = begin(base_config)
     assert (found, {arm.config.trainer.precision for arm in study.arms}) == (folder, {"bf16-mixed"})
+
+
+def test_a_manifest_of_version_3_opens():
+    manifest = StudyFolder(VERSION_1.with_name("version_3")).read_manifest()
+    assert manifest.baseline == "dense"
+    widths = {name: RunRecord.from_dict(arm.record).config.arch.d_ff for name, arm in manifest.arms.items()}
+    assert widths == {"moe": 8, "dense": 8, "dense_total": 17}

@@ -6,11 +6,13 @@ from contextlib import nullcontext
 import torch
 
 from moe_lightning.data.tokenize.marks import IGNORED_TARGET
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.model.generation import generate
 from moe_lightning.training.lightning.strategies import reshard
 from moe_lightning.training.module import LanguageModelModule
 
 PROMPT_TOKENS = 12
+DOCUMENT_END = "\n[end of document]\n"
 
 
 def prompt_in(batch: Mapping[str, torch.Tensor]) -> list[int]:
@@ -37,4 +39,14 @@ def sample_text(module: LanguageModelModule, prompt: list[int], new_tokens: int)
     reshard(module.trainer, module.model)
     if tokenizer.chat_template is not None:  # the end-of-text token may be the marker that closes each turn
         return tokenizer.decode(prompt + new)
-    return tokenizer.decode([token for token in prompt + new if token != tokenizer.eot_id])
+    return show_document_ends(tokenizer, prompt + new)
+
+
+def show_document_ends(tokenizer: Tokenizer, ids: list[int]) -> str:
+    documents: list[list[int]] = [[]]
+    for token in ids:
+        if token == tokenizer.eot_id:
+            documents.append([])
+        else:
+            documents[-1].append(token)
+    return DOCUMENT_END.join(tokenizer.decode(document) for document in documents)

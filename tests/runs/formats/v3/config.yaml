@@ -1,0 +1,189 @@
+seed_everything: 0
+run_dir: null
+ckpt_path: null
+init_from: null
+allow: []
+model:
+  arch:
+    vocab_size: 19
+    d_model: 4
+    n_layers: 1
+    n_heads: 1
+    context_length: 8
+    d_ff: 8
+    dropout: 0.0
+    moe:
+      num_experts: 4
+      top_k: 2
+      shared_experts: 0
+      d_expert: null
+      dense_layers: 0
+      every: 1
+      capacity_factor: null
+      router:
+        class_path: Router
+        init_args: {}
+        score: softmax
+        renormalize: null
+        scale: 1.0
+        temperature: 1.0
+        noise: 0.0
+        groups: 1
+        top_groups: 1
+      zero_experts: 0
+      target_experts: null
+      by_layer: {}
+    n_kv_heads: null
+    head_dim: null
+    qk_norm: null
+    attention_scale: head_dim
+    positions: rotary
+    rope_theta: 10000.0
+    rotary_fraction: 1.0
+    norm: rmsnorm
+    norm_eps: 1.0e-05
+    final_norm: true
+    final_norm_eps: null
+    activation: swiglu
+    qkv_bias: false
+    attention_output_bias: false
+    ffn_bias: false
+    head_bias: false
+    tie_embeddings: false
+    dropout_sites:
+    - attention
+    - attention_output
+    - ffn_output
+    init: normal
+    init_std: 0.02
+    zero_init_outputs: false
+    embedding_multiplier: 1.0
+    residual_multiplier: 1.0
+    attention_multiplier: null
+    logits_scaling: 1.0
+    lookup: null
+    parts:
+      embedding: null
+      block: null
+      attention: null
+      moe: null
+      experts: null
+      head: null
+  balancers:
+    load:
+      class_path: SwitchLoss
+      init_args:
+        weight: 0.01
+        scope: micro_batch
+  optim:
+    name: muon
+    lr: 0.003
+    muon_lr: 0.02
+    betas:
+    - 0.9
+    - 0.95
+    eps: 1.0e-08
+    muon_momentum: 0.95
+    weight_decay: 0.1
+    muon_weight_decay: 0.0
+    decay_all: false
+    schedule: cosine
+    warmup_steps: null
+    warmup_fraction: 0.05
+    decay_fraction: 0.2
+    final_lr_fraction: 0.1
+    router_lr: null
+    embedding_lr: null
+    head_lr: null
+  backend: auto
+  compile: false
+  activation_checkpointing: false
+  train_only: null
+  check_causality: true
+optimizer: null
+lr_scheduler: null
+data:
+  source: /tmp/formats/corpus.txt
+  text_field: null
+  template: null
+  encoding: null
+  delimiter: null
+  quoting: true
+  format: null
+  subset: null
+  split: null
+  revision: null
+  max_shards: null
+  val_source: null
+  val_split: null
+  val_fraction: 0.1
+  val_tokens: 65536
+  tokenizer: char
+  bpe_vocab_size: 4096
+  separator: null
+  max_tokens: null
+  stream: false
+  batch_size: 4
+  num_workers: 0
+  split_on: null
+  shuffle_buffer: null
+  document_mask: null
+  val_seed: null
+  prompt: null
+  loss_on: null
+  token_dtype: uint16
+  holdout: sample
+  markers: null
+checkpoint:
+  every_n_train_steps: 200
+  keep_best: true
+  keep_every_n_steps: null
+monitor:
+  sample_tokens: 4
+  pictures: false
+  probe_tokens: 0
+  diagnose: true
+expert_parallel_size: null
+check_memory: true
+trainer:
+  max_steps: 2
+  precision: 32-true
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  accumulate_grad_batches: 1
+  accelerator: auto
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  min_steps: null
+  val_check_interval: 2
+  check_val_every_n_epoch: null
+  limit_val_batches: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  overfit_batches: 0.0
+  fast_dev_run: false
+  callbacks: null
+  logger: null
+  plugins: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  inference_mode: false
+  use_distributed_sampler: false
+  default_root_dir: null
+  max_epochs: null
+  min_epochs: null
+  max_time: null
+  limit_train_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  deterministic: null
+  benchmark: null
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  enable_autolog_hparams: true
+  model_registry: null
