@@ -15,11 +15,13 @@ from moe_lightning.balancers import BUILT_IN_BALANCERS
 from moe_lightning.commands.output import print_fields, printable
 from moe_lightning.commands.shell import CHAT_FLAGS, command, program, short
 from moe_lightning.config.run_config import RunConfig
+from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.devices.processors import precision_advice
 from moe_lightning.errors import warn
 from moe_lightning.kernels.native.library import describe_kernels, multiplies_in
 from moe_lightning.model.accounting import measure, twin_mismatch
 from moe_lightning.model.architecture import Architecture
+from moe_lightning.report.numbers import format_ratio
 from moe_lightning.runs.checkpoint.format import OUT_OF_TIME, better_than_last
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.signals import Interrupted
@@ -44,7 +46,7 @@ class FitReport:
                 warn(mismatch)
 
     def trained(self, attempt: Attempt, summary: dict[str, Any]) -> None:
-        _print_speed(summary)
+        _print_speed(summary, attempt.first_step)
         for method, reason in summary["bypassed_fast_paths"].items():
             print(f"  {method} ran without its fast path: {reason}")
         if summary["stopped"]:
@@ -167,7 +169,7 @@ def _length(attempt: Attempt) -> str:
     if config.trainer.overfit_batches:
         passes = f"the first {config.trainer.overfit_batches} batches, again and again"
     elif corpus_tokens:
-        passes = f"{tokens / corpus_tokens:.2g} passes over the data's {corpus_tokens:,}"
+        passes = f"{format_ratio(tokens / corpus_tokens)} passes over the data's {corpus_tokens:,}"
     else:
         passes = "streamed"
     budget = attempt.record.budget_seconds
@@ -202,10 +204,11 @@ def _advice_on_speed(conditions: Conditions, arch: Architecture) -> str | None:
     return precision_advice(conditions.precision, arch.d_model, has_bfloat16_kernels)
 
 
-def _print_speed(summary: dict[str, Any]) -> None:
+def _print_speed(summary: dict[str, Any], first_step: int) -> None:
     print(f"\ntrained {summary['train_seconds']:.1f} s at {summary['tokens_per_second']:,.0f} tokens/s")
     gigaflops = summary["flops_per_second"] / 1e9
-    print(f"  {gigaflops:,.1f} GFLOP/s, {summary['utilization']:.1%} of the device's matrix rate")
+    since = f", since step {first_step:,}" if first_step else ""  # the line above is over all attempts
+    print(f"  {gigaflops:,.1f} GFLOP/s, {summary['utilization']:.1%} of the device's matrix rate{since}")
     if summary["launch_bound"]:
         print(f"  Launching kernels sets the time of steps this small. {how_to_fill(summary)}.")
 
@@ -268,6 +271,12 @@ def _usage_of_layer(shares: list[float]) -> str:
     return f"{cells}  {min(shares):.1%} to {max(shares):.1%}"
 
 
+def _first_word(tokenizer: Tokenizer) -> str:
+    """The first token that is made of letters or digits. Many others are only part of a character."""
+    texts = (tokenizer.decode([token]) for token in range(tokenizer.vocab_size))
+    return next((text for text in texts if text.isalnum()), printable(tokenizer.decode([0])))
+
+
 def _classes_to_allow(config: RunConfig) -> list[str]:
     """A module of the user's may have changed the model. Building it again imports its balancers too."""
     names = list(config.arch.own_classes)
@@ -289,7 +298,7 @@ def _print_next_commands(summary: dict[str, Any], folder: RunFolder, attempt: At
     if tokenizer is None:
         return
     words = [word for word in (summary["sample"] or "").split() if word.isalpha()]
-    prompt = max(words, key=len) if words else printable(tokenizer.decode([tokenizer.vocab_size // 2]))
+    prompt = max(words, key=len) if words else _first_word(tokenizer)
     moe = module.arch.moe
     allow = "".join(f" --allow {class_path}" for class_path in _classes_to_allow(attempt.record.config))
     has_better = better_than_last(summary["history"]) is not None and folder.best.exists()

@@ -3,6 +3,7 @@
 import json
 import random
 import string
+import textwrap
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -111,6 +112,30 @@ def test_a_corpus_of_copies_is_validated_on_text_that_it_never_trains_on(suffix,
     data = module(source, 1024, stream=stream, batch_size=300, **BYTES)
     assert_apart(data)
     assert sum(map(len, scored_texts(data))) > 0.03 * len("".join(texts))
+
+
+NEAR_COPIES = {
+    "numbered": lambda text: f"Story {len(text)}: {text}",
+    "wrapped": lambda text: textwrap.fill(text, 70),
+    "signed": lambda text: f"{text}\r\nBy {text[:9]}",
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", NEAR_COPIES)
+@pytest.mark.parametrize("others", [{}, {"originals.jsonl": 1}])
+def test_near_copies_leave_training_so_that_the_sample_can_be_scored(kind, others, stream, write, module):
+    originals = stories(0, 60)
+    write("a.jsonl", originals + [NEAR_COPIES[kind](text) for text in originals])
+    write("originals.jsonl", originals + stories(100, 10))
+    data = module({"a.jsonl": 1, **others}, context=512, batch_size=200, stream=stream, **BYTES)
+    trained = " ".join(trained_text(data).split())
+    scored = [" ".join(text.split()) for text in scored_texts(data)]
+    assert sum(map(len, scored)) > 0.15 * sum(map(len, originals))
+    assert not any(
+        text[start : start + 40] in trained for text in scored for start in range(len(text) - 40)[::20]
+    )
+    assert sum(" ".join(text.split())[:40] in trained for text in originals) >= 40
 
 
 @pytest.mark.parametrize("stream", [False, True])

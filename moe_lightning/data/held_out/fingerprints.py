@@ -29,10 +29,10 @@ def hash_rows(words: np.ndarray) -> np.ndarray:
 
 
 def block_hashes(text: bytes | memoryview) -> np.ndarray:
-    """A hash of each whole block of the text."""
+    """A hash of each whole block of the text. A line break or tab counts as a space, as in wrapped copies."""
     blocks = len(text) // BLOCK_BYTES
-    words_per_block = BLOCK_BYTES // WORD.itemsize
-    words = np.frombuffer(text, WORD, blocks * words_per_block).reshape(blocks, words_per_block)
+    codes = np.maximum(np.frombuffer(text, np.uint8, blocks * BLOCK_BYTES), ord(" "))
+    words = codes.view(WORD).reshape(blocks, BLOCK_BYTES // WORD.itemsize)
     return (hash_rows(words) >> 32).astype(BLOCK_HASH)
 
 

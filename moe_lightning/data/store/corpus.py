@@ -10,6 +10,7 @@ import numpy as np
 from moe_lightning.data.cache import fingerprint
 from moe_lightning.data.corpus import Corpus, Gather, Layout, Validation, describe_validation
 from moe_lightning.data.held_out.excerpts import TrainedText, ValidationText, bytes_to_compare
+from moe_lightning.data.held_out.exclusion import MOST_LOST
 from moe_lightning.data.packing import Rows
 from moe_lightning.data.previews import Preview, preview_sources
 from moe_lightning.data.settings import DataSettings
@@ -18,8 +19,8 @@ from moe_lightning.data.sources.source import Source
 from moe_lightning.data.store.bpe import learn_bpe
 from moe_lightning.data.store.building import open_store
 from moe_lightning.data.store.index import Selection, Side, tokens_of_first_piece
-from moe_lightning.data.store.mixing import excluded_from_each
-from moe_lightning.data.store.sides import Division
+from moe_lightning.data.store.mixing import excluded_from_each, own_sample_if_crowded_out
+from moe_lightning.data.store.sides import Division, Excluded
 from moe_lightning.data.store.tokens import Store
 from moe_lightning.data.store.validation import HeldOut
 from moe_lightning.data.tokenize.marks import Tokens
@@ -153,12 +154,23 @@ def open_corpus(settings: DataSettings, tokenizer: Tokenizer | None = None) -> S
         _split(entry, store, val_store, settings, tokenizer)
         for entry, store, val_store in zip(mix, stores, val_stores, strict=True)
     ]
-    samples = {
-        number: parts[number].held_out for number, entry in enumerate(mix) if settings.is_sampled(entry)
-    }
-    for number, excluded in excluded_from_each([part.trained for part in parts], samples).items():
+
+    def split_without(number: int, excluded: Excluded) -> _Split:
         store = store_of(mix[number].source, replace(divisions[number], excluded=excluded))
-        parts[number] = _split(mix[number], store, val_stores[number], settings, tokenizer)
+        return _split(mix[number], store, val_stores[number], settings, tokenizer)
+
+    sampled = [number for number, entry in enumerate(mix) if settings.is_sampled(entry)]
+    without_own = []
+    for number in sampled:
+        if own := own_sample_if_crowded_out(parts[number].trained, parts[number].held_out):
+            part = split_without(number, own)
+            if part.trained.text_bytes >= (1 - MOST_LOST) * parts[number].trained.text_bytes:
+                parts[number] = part
+                without_own.append(number)
+    samples = {number: parts[number].held_out for number in sampled}
+    excluded_from = excluded_from_each([part.trained for part in parts], samples, without_own)
+    for number, excluded in excluded_from.items():
+        parts[number] = split_without(number, excluded)
 
     trained = [part.trained for part in parts if part.trained.stop]
     sources = [_stored_source(entry, part, trained, settings) for entry, part in zip(mix, parts, strict=True)]

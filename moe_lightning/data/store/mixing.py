@@ -1,20 +1,34 @@
-"""Where one source of a mix holds most of another's sample, its store must leave that text out."""
+"""Where a store's training text holds most of a sample, its own or another's, it must leave that text out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from moe_lightning.data.cache import cached, entry_folder
-from moe_lightning.data.held_out.excerpts import ValidationText
-from moe_lightning.data.held_out.exclusion import EXCLUDED_BYTES, Exclusion, is_crowded_out
+from moe_lightning.data.held_out.excerpts import ValidationText, bytes_to_compare
+from moe_lightning.data.held_out.exclusion import EXCLUDED_BYTES, MOST_LOST, Exclusion, is_crowded_out
+from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.store.index import Selection
 from moe_lightning.data.store.sides import Excluded
 from moe_lightning.data.store.validation import HeldOut, selection_key
 
 
-def excluded_from_each(trained: Sequence[Selection], samples: Mapping[int, HeldOut]) -> dict[int, Excluded]:
-    """What a source must not train on, by its number. In most mixes there is nothing."""
+def own_sample_if_crowded_out(trained: Selection, sample: HeldOut) -> Excluded | None:
+    """A source's sample, if its own training text has most of that too."""
+    # What is trained on must not depend on `val_tokens`. With its default, the cache saves a second search.
+    if sample.scored([trained], bytes_to_compare(DataSettings.val_tokens, 1.0)).left_out <= MOST_LOST:
+        return None
+    return Excluded(selection_key(trained), lambda: Exclusion(list(sample.texts(EXCLUDED_BYTES)), {}))
+
+
+def excluded_from_each(
+    trained: Sequence[Selection], samples: Mapping[int, HeldOut], without_own: Collection[int]
+) -> dict[int, Excluded]:
+    """What a source must not train on, by its number. In most mixes there is nothing.
+
+    The sources in `without_own` have given up the copies of their own samples, and must go on doing so.
+    """
     if len(trained) == 1 or not samples:
         return {}
 
@@ -30,6 +44,9 @@ def excluded_from_each(trained: Sequence[Selection], samples: Mapping[int, HeldO
             for other, own in enumerate(trained):
                 if any(text.without_shared([own]).scored_bytes < text.scored_bytes for text in texts):
                     owners[other].append(number)
+        for number in without_own:
+            if owners[number] and number not in owners[number]:
+                owners[number].append(number)
         return {"owners": owners}
 
     def read(numbers: list[int]) -> Exclusion:

@@ -19,7 +19,7 @@ from moe_lightning.data.held_out.excerpts import (
     share_trained_on,
     text_of,
 )
-from moe_lightning.data.held_out.exclusion import EXCLUDED_BYTES, Exclusion, is_crowded_out
+from moe_lightning.data.held_out.exclusion import EXCLUDED_BYTES, MOST_LOST, Exclusion, is_crowded_out
 from moe_lightning.data.held_out.fingerprints import BREAK, block_hashes, fingerprints
 from moe_lightning.data.packing import Documents
 from moe_lightning.data.readers.chats import Span
@@ -104,10 +104,23 @@ def open_sources(
 def _without_shared(split: _Split, trained: Sequence[TextInMemory], is_sampled: bool) -> list[ValidationText]:
     """Whatever this leaves to score is then taken out of all training text, also beyond the look-ahead."""
     in_mix = [text.without_shared(trained) for text in split.held_out]
-    if not is_sampled or len(trained) == 1:
+    if not is_sampled:
         return in_mix
-    alone = [text.without_shared([split.trained]) for text in split.held_out]
+    alone = in_mix if len(trained) == 1 else [text.without_shared([split.trained]) for text in split.held_out]
+    if _gives_up_own_copies(split, alone):
+        return split.held_out
     return alone if is_crowded_out(alone, in_mix) else in_mix
+
+
+def _gives_up_own_copies(split: _Split, scored: Sequence[ValidationText]) -> bool:
+    """Whether the source's training text has most of its sample, and can do without that."""
+    held_out_bytes = sum(text.scored_bytes for text in split.held_out)
+    if sum(text.scored_bytes for text in scored) >= (1 - MOST_LOST) * held_out_bytes:
+        return False
+    exclusion = Exclusion(split.held_out, {})
+    pieces = split.trained.pieces
+    kept = sum(len(without(piece, exclusion.spans(piece, None)).text) for piece in pieces)
+    return kept >= (1 - MOST_LOST) * sum(len(piece.text) for piece in pieces)
 
 
 def _validation(
