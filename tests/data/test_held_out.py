@@ -315,6 +315,17 @@ def test_validate_finds_the_runs_own_text_but_for_its_sample(stream, write, fit_
     assert float(share) == pytest.approx(90, abs=2)
 
 
+@pytest.mark.parametrize("split", ["holdout=tail", "val_seed=3", "val_source=valid.jsonl"])
+def test_a_run_from_anothers_weights_is_not_scored_on_what_those_were_trained_on(split, write, fit_small):
+    write("a.jsonl", stories(0, 40)), write("valid.jsonl", stories(100, 4))
+    flags = ["--data.source=a.jsonl", "--trainer.max_steps=1"]
+    first = fit_small("first", *flags, f"--data.{split}")
+    second = fit_small("second", *flags, f"--init_from={first}")
+    assert summary(second)["val_sha256"] == summary(first)["val_sha256"]
+    fit_small("second", *flags, f"--init_from={first}", "--trainer.max_steps=2")
+    assert summary(second)["val_sha256"] == summary(first)["val_sha256"]
+
+
 def test_a_seed_is_refused_for_the_end_of_a_text():
     with pytest.raises(UserError, match=r"data\.val_seed draws a sample"):
         DataSettings(holdout="tail", val_seed=1)

@@ -20,6 +20,7 @@ from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.runs.loading import check_allowed
 from moe_lightning.runs.record import RunRecord
+from moe_lightning.runs.run_data import with_split_of_start
 from moe_lightning.runs.start import open_start, tokenizer_of_start, with_kept_settings, with_rates_of_start
 from moe_lightning.training.fitting.optimizers import replace_optimizers
 from moe_lightning.training.fitting.trainer import check_built, trainer_overrides
@@ -44,6 +45,7 @@ class RunSetup:
     ) -> None:
         self.start = open_start(arguments)  # the checkpoint of init_from
         arguments = with_rates_of_start(with_kept_settings(arguments), self.start)
+        arguments = with_split_of_start(arguments, self.start)
         self.arguments = arguments
         start_arch = self.start.arch if self.start else None
         self._add_flags = add_flags
