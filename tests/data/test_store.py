@@ -174,7 +174,7 @@ def test_a_full_disk_is_a_message_and_leaves_no_store(write, monkeypatch):
 def test_memory_does_not_grow_with_the_corpus(write, monkeypatch):
     monkeypatch.setattr("moe_lightning.data.held_out.calibration.LOOK_AHEAD", 1 << 20)
     peaks = []
-    for records in (3000, 15_000):
+    for records in (5000, 15_000):  # both hold out more than the half megabyte that is searched for copies
         write("a.json", json.dumps([{"text": f"{n} " * 200} for n in range(10_000, 10_000 + records)]))
         tracemalloc.start()
         open_corpus(DataSettings(source="a.json", val_tokens=1000))
