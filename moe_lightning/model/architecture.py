@@ -255,6 +255,8 @@ class Architecture:
         positions: Whether positions are rotary or a learned embedding.
         rope_theta: The base of the rotary frequencies.
         rotary_fraction: The fraction of each head's channels that is rotated.
+        shifted_keys: Whether a key's channels that are not rotated come from the token before it. One layer
+            can then copy what followed an earlier occurrence of a token. It needs a rotary_fraction below 1.
         norm: The kind of norm before each attention, each feed-forward and the head.
         norm_eps: The epsilon of the norms.
         final_norm: Whether there is a norm before the head.
@@ -318,6 +320,7 @@ class Architecture:
     logits_scaling: float = 1.0
     lookup: LookupConfig | None = None
     parts: PartsConfig = field(default_factory=PartsConfig)
+    shifted_keys: bool = False
 
     def __post_init__(self) -> None:
         name = "model.arch"
@@ -392,6 +395,11 @@ class Architecture:
             self.positions != "rotary" or (self.d_rotary > 0 and self.d_rotary % 2 == 0),
             f"rotary positions turn pairs of channels, but a head has {self.d_rotary} to turn. "
             f"Change {name}.n_heads, head_dim or rotary_fraction",
+        )
+        require(
+            not self.shifted_keys or (self.positions == "rotary" and self.d_rotary < self.d_head),
+            f"{name}.shifted_keys needs rotary positions that leave some channels unrotated. "
+            f"Set {name}.rotary_fraction=0.5",
         )
 
     @property

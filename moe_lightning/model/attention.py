@@ -8,7 +8,7 @@ from moe_lightning.kernels.documents import Documents
 from moe_lightning.kernels.fast_path import BackendModule, fast_path
 from moe_lightning.kernels.paths import fast_attention, fast_attention_products
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.model.context import BatchContext, KVCache
+from moe_lightning.model.context import NO_TOKEN, BatchContext, KVCache
 from moe_lightning.model.initialization import linear
 from moe_lightning.model.norms import RMSNorm
 from moe_lightning.model.rotary import Rotation, rotate
@@ -37,6 +37,8 @@ class Attention(BackendModule):
         arch.check_attention()
         self.layer = layer
         self.d_head = arch.d_head
+        self.d_rotary = arch.d_rotary
+        self.shifted_keys = arch.shifted_keys
         self.qk_norm = arch.qk_norm
         self.heads = [arch.n_heads, arch.kv_heads, arch.kv_heads]  # of queries, keys and values
         self.scale = arch.attention_factor
@@ -51,7 +53,20 @@ class Attention(BackendModule):
 
     def project(self, x: Tensor, context: BatchContext) -> Tensor:
         """[batch, time, d_model] -> the queries, keys and values side by side, [batch, time, width]."""
-        return self.qkv(x)
+        qkv = self.qkv(x)
+        return self.shift_keys(qkv, context) if self.shifted_keys else qkv
+
+    def shift_keys(self, qkv: Tensor, context: BatchContext) -> Tensor:
+        """Give each key the unrotated channels of the token before, or zeros at the start of a document."""
+        q, k, v = qkv.unflatten(2, (sum(self.heads), self.d_head)).split_with_sizes(self.heads, dim=2)
+        rotated, unrotated = k.split_with_sizes([self.d_rotary, self.d_head - self.d_rotary], dim=3)
+        if context.cache is not None:
+            unrotated = context.cache.remember(("keys", self.layer), unrotated)
+        time = qkv.shape[1]
+        earlier = F.pad(unrotated, (0, 0, 0, 0, 1, 0))[:, -time - 1 : -1]  # [batch, time, heads, channels]
+        is_first = context.earlier_ids(1) == NO_TOKEN
+        k = torch.cat([rotated, earlier.masked_fill(is_first[:, :, None, None], 0)], dim=3)
+        return torch.cat([q, k, v], dim=2).flatten(2)
 
     @fast_path(fast_attention_products, covers=[project])
     def forward(self, x: Tensor, context: BatchContext) -> Tensor:

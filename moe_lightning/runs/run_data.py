@@ -1,14 +1,10 @@
 """The data on which a saved run is scored: its own, or what `--data.*` flags make of it."""
 
 import warnings
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
-from moe_lightning.config.arguments import Arguments
-from moe_lightning.config.layers import is_set, lookup, merged
 from moe_lightning.data.datamodule import CorpusDataModule
-from moe_lightning.data.locations import locate
-from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.sources.listing import held_out_split
 from moe_lightning.errors import SetupWarning, UserError, require
 from moe_lightning.runs.checkpoint import Checkpoint
@@ -22,8 +18,6 @@ SCORE_ALL_OF_IT: dict[str, Any] = {"val_fraction": 1.0, "val_tokens": None}
 CHOOSING_A_PART = {"split", "val_split", "val_source", "val_fraction", "subset", "revision"}
 # Settings that leave the text as it is, so that its hash must still be the run's.
 READING_THE_SAME_TEXT = {"batch_size", "num_workers", "val_tokens"}
-# Settings that decide what is held out of a source.
-HOLDING_OUT = ("holdout", "val_seed", "val_fraction", "val_source", "val_split")
 TOKENS_PER_BATCH = 2048
 
 
@@ -52,19 +46,6 @@ def open_run_data(
             "To score it as it is now, name it with --data.source"
         )
     return data
-
-
-def with_split_of_start(arguments: Arguments, start: Checkpoint | None) -> Arguments:
-    """On the source that the weights of `init_from` were trained on, another split would score what they
-    have seen. So unless the user chooses one, theirs applies."""
-    if start is None or not start.record.has_readable_data:
-        return arguments
-    given = arguments.combined()
-    own = _data_settings(start.record)
-    is_same_source = locate(lookup(given, "data.source", DataSettings.source)) == locate(own["source"])
-    if not is_same_source or any(is_set(given, f"data.{key}") for key in HOLDING_OUT):
-        return arguments
-    return replace(arguments, kept=merged([{"data": {key: own[key] for key in HOLDING_OUT}}, arguments.kept]))
 
 
 def _data_settings(record: RunRecord) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from moe_lightning.config.arguments import Arguments
-from moe_lightning.config.layers import expand, lookup, merged
+from moe_lightning.config.layers import expand, is_set, lookup, merged
+from moe_lightning.data.locations import locate
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.data.vocabulary import names_tokenizer, ready_tokenizer, tokenizer_to_keep
@@ -12,6 +13,9 @@ from moe_lightning.errors import UserError
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.runs.record import RunRecord
+
+# Settings that decide what is held out of a source.
+HOLDING_OUT = ("holdout", "val_seed", "val_fraction", "val_source", "val_split")
 
 
 def with_kept_settings(arguments: Arguments, record: RunRecord | None = None) -> Arguments:
@@ -59,6 +63,19 @@ def with_rates_of_start(arguments: Arguments, start: Checkpoint | None) -> Argum
     config = start.record.config
     rates = expand({"model.optim": config.model.optim.to_dict()})
     return replace(arguments, kept=merged([rates, arguments.kept]))
+
+
+def with_split_of_start(arguments: Arguments, start: Checkpoint | None) -> Arguments:
+    """On the source that the weights of `init_from` were trained on, another split would score what they
+    have seen. So unless the user chooses one, theirs applies."""
+    if start is None or not start.record.has_readable_data:
+        return arguments
+    given = arguments.combined()
+    own = start.record.config.to_dict()["data"]
+    is_same_source = locate(lookup(given, "data.source", DataSettings.source)) == locate(own["source"])
+    if not is_same_source or any(is_set(given, f"data.{key}") for key in HOLDING_OUT):
+        return arguments
+    return replace(arguments, kept=merged([{"data": {key: own[key] for key in HOLDING_OUT}}, arguments.kept]))
 
 
 def tokenizer_of_start(

@@ -20,8 +20,13 @@ from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.runs.loading import check_allowed
 from moe_lightning.runs.record import RunRecord
-from moe_lightning.runs.run_data import with_split_of_start
-from moe_lightning.runs.start import open_start, tokenizer_of_start, with_kept_settings, with_rates_of_start
+from moe_lightning.runs.start import (
+    open_start,
+    tokenizer_of_start,
+    with_kept_settings,
+    with_rates_of_start,
+    with_split_of_start,
+)
 from moe_lightning.training.fitting.optimizers import replace_optimizers
 from moe_lightning.training.fitting.trainer import check_built, trainer_overrides
 from moe_lightning.training.module import LanguageModelModule
