@@ -189,7 +189,7 @@ def test_ctrl_c_while_the_process_that_lightning_started_imports(flags, tmp_path
 def test_a_study_has_its_run_save_before_it_exits(flags, tmp_path, kill, number):
     endless = ["--trainer.max_steps=100000", "--trainer.val_check_interval=1.0", "--seeds=[0]"]
     job = Job(tmp_path / "study", [*flags, *endless], verb="compare")
-    job.wait_until(lambda: any("step " in log.read_text() for log in job.folder.glob("arms/*/*/fit.log")))
+    job.wait_until(lambda: any(" loss " in log.read_text() for log in job.folder.glob("arms/*/*/fit.log")))
     kill(job.processes[0].pid, number)
     assert_stops(job, "The same command continues the study", 128 + number)
     (log,) = job.folder.glob("arms/*/*/fit.log")
