@@ -193,7 +193,7 @@ def test_a_study_has_its_run_save_before_it_exits(flags, tmp_path, kill, number)
     kill(job.processes[0].pid, number)
     assert_stops(job, "The same command continues the study", 128 + number)
     (log,) = job.folder.glob("arms/*/*/fit.log")
-    assert f"checkpoint at step {Checkpoint(log.parent).step}." in log.read_text()
+    assert f"checkpoint at step {Checkpoint(log.parent).step}\n" in log.read_text()
 
 
 ORPHAN = """
