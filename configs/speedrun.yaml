@@ -1,4 +1,4 @@
-# The lowest loss that we have reached in half a minute on 2 cores. It does not export.
+# Our best recipe for half a minute on 2 cores. It does not export.
 # experiments/README.md says what each idea gains. For another length, add --budget 5s or --budget 2min.
 seed_everything: 0
 model:
