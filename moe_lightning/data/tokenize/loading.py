@@ -71,7 +71,7 @@ def _from_bare_file(file: Path, cure: str) -> SubwordTokenizer:
         raise UserError(f"cannot read the tokenizer in {file}: {reason}. {cure}") from error
     if start_ids:
         return PublishedTokenizer(definition, _usual_end(backend), Publication(start_ids))
-    return SubwordTokenizer(definition, _usual_end(backend))
+    return SubwordTokenizer(definition, _usual_end(backend), backend)
 
 
 def _usual_end(backend: Backend) -> int | None:

@@ -219,10 +219,11 @@ def _finish(backend: Backend, eot_id: int | None) -> Backend:
 class SubwordTokenizer(Tokenizer):
     """Any tokenizer of the `tokenizers` library, given as the text of its tokenizer.json."""
 
-    def __init__(self, definition: str, eot_id: int | None) -> None:
+    def __init__(self, definition: str, eot_id: int | None, parsed: Backend | None = None) -> None:
+        """`parsed` is the definition's backend, if the caller has one already. It is taken over."""
         self.definition = definition
         self.eot_id = eot_id
-        self._backend = self.to_backend()
+        self._backend = self.to_backend() if parsed is None else _finish(parsed, eot_id)
         self.vocabulary = self._backend.get_vocab()
         self.vocab_size = max(self.vocabulary.values()) + 1
 
