@@ -242,6 +242,7 @@ def test_the_rate_monitor_shows_the_rate_that_each_step_used(fit_small):
     assert theirs == ours and ours[:2] == pytest.approx([0.0015, 0.003])
 
 
+@pytest.mark.slow
 def test_reports_and_warnings_are_shown(small_flags, tmp_path):
     csv = {"class_path": "CSVLogger", "init_args": {"save_dir": str(tmp_path / "csv"), "version": 0}}
     flags = [

@@ -24,6 +24,7 @@ def on_macos_14(function, *arguments):
     return function(*arguments)
 
 
+@pytest.mark.slow
 def test_on_macos_14_fit_and_validate_give_the_cpus_loss(on_device, fit_small, small_flags, tmp_path):
     run, expected = tmp_path / "mac", json.loads((fit_small("cpu") / "summary.json").read_text())
     argv = ["fit", *small_flags, "--trainer.accelerator=pretend", f"--run_dir={run}"]

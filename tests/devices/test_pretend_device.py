@@ -97,6 +97,7 @@ def compare(flags):
     cli.run(["compare", *flags])
 
 
+@pytest.mark.slow
 def test_compare_trains_and_times_each_run_there(on_device, small_flags, tmp_path):
     study = ["--seeds=[0]", f"--run_dir={tmp_path / 'study'}"]
     on_device(compare, [*small_flags, *study, ON_DEVICE])

@@ -158,6 +158,7 @@ def test_what_cannot_work_is_refused_before_any_run(small_flags, tmp_path, flags
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_from_a_ladder_to_a_verified_plan(small_flags, tmp_path, capsys):
     def forecast(*flags):
         question = ["--budget=1s", "--flops_per_second=1e9", f"--run_dir={tmp_path / 'out'}", "--json"]

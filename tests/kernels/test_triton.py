@@ -25,6 +25,7 @@ POINTERS = {
     triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
     reason="Triton 3.6's interpreter turns arrays into integers in a way that NumPy 2.4 refuses",
 )
+@pytest.mark.slow
 def test_the_kernels_equal_the_reference_and_the_golden_outputs_in_the_interpreter():
     # Triton chooses between interpreter and compiler when it is imported, so this takes a new process.
     files = "kernels/test_experts.py", "model/test_golden.py", "model/test_varying_routers.py"

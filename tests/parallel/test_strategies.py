@@ -203,6 +203,7 @@ def test_a_run_moves_between_strategies_and_survives_signals_on_the_way(train, t
     assert [step for step, _ in curve(folder, "train/loss")] == list(range(1, 11))
 
 
+@pytest.mark.slow
 def test_a_sharded_checkpoint_survives_kill_9_in_mid_write(train, tmp_path):
     flags = [*train.flags("sign bias", "fsdp2", 2), "--model.arch.dropout=0.1"]
     job = Job(tmp_path / "run", [*flags, use("KillInWrite", step=6, rank=1)], 2)

@@ -169,6 +169,7 @@ def test_a_study_that_stopped_at_equal_time_continues_on_its_clock(enter, moved)
     assert at_equal_time == close_to(expected["study_at_equal_time"])
 
 
+@pytest.mark.slow
 def test_a_half_finished_forecast_continues_after_a_move(enter):
     expected = enter(SECOND, moved=True)
     (forecast,) = Path("runs").glob("forecast-*")

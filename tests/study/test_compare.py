@@ -191,6 +191,7 @@ def test_an_arm_against_itself_cannot_be_told_and_a_crippled_one_loses(compare, 
     assert "equal time" not in text and "tokens/s" not in text  # nothing was timed
 
 
+@pytest.mark.slow
 def test_each_arm_gets_the_rate_that_did_best_on_other_seeds(compare, write_study, tmp_path):
     arms = {"adamw": {}, "muon": {"model.optim.name": "muon"}}
     study = write_study(arms, learning_rates=[1e-5, 0.03], seeds=[1000], equal_time=False)
@@ -207,6 +208,7 @@ def test_each_arm_gets_the_rate_that_did_best_on_other_seeds(compare, write_stud
     assert results["arms"]["muon"]["difference"]["interval"] is None
 
 
+@pytest.mark.slow
 def test_each_arm_keeps_its_best_trial_and_a_repeat_trains_only_what_is_missing(
     compare, write_study, tmp_path
 ):
@@ -261,6 +263,7 @@ def group_is_alive(group):
     return any(int(pgid) == group and stat[0] != "Z" for pgid, stat in map(str.split, listing.splitlines()))
 
 
+@pytest.mark.slow
 def test_a_killed_study_leaves_no_orphan_and_the_same_command_finishes_it(
     compare, write_study, tmp_path, monkeypatch
 ):

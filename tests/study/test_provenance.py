@@ -54,6 +54,7 @@ def append(file, text="\nSCALE = 2\n"):
         opened.write(text)
 
 
+@pytest.mark.slow
 def test_an_edit_to_an_own_class_or_to_what_it_imports_is_refused(own, write_study):
     flags = "--config", write_study(own)
     folder = begun("study", *flags)
