@@ -1,5 +1,5 @@
 title: Which balancer?
-base: quickstart
+base: characters
 data.holdout: tail
 model.arch: {d_model: 32, d_ff: 128}
 model.balancers: {}

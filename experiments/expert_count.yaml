@@ -1,7 +1,7 @@
 # Two axes through top 2 of 8, at the same active parameters: more experts of that size,
 # and the same parameters cut into finer experts.
 title: How many experts, and how fine?
-base: quickstart
+base: characters
 data.holdout: tail
 model.arch: {d_model: 32, d_ff: 128}
 trainer.max_steps: 400

@@ -1,7 +1,7 @@
 # For `forecast`: can an MoE reach the best dense model's loss in half the time?
 # docs/results/forecasts.md has the command.
 title: Dense or MoE, on the clock
-base: quickstart
+base: characters
 data.holdout: tail
 arms:
   dense: {twin: active}

@@ -1,5 +1,5 @@
 title: Does bf16-mixed end where float32 does?
-base: quickstart
+base: characters
 data.holdout: tail
 arms:
   float32: {trainer.precision: 32-true}

@@ -1,6 +1,6 @@
 # Each router at about two experts for a token. The last three have the settings of their own configs.
 title: Does learning the router pay?
-base: quickstart
+base: characters
 model.arch: {d_model: 16, d_ff: 64, n_heads: 1, context_length: 32}
 data: {holdout: tail, tokenizer: bpe, bpe_vocab_size: 1024}
 trainer: {max_steps: 1000, val_check_interval: 0.5}

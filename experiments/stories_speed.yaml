@@ -1,7 +1,7 @@
 # stories_top1 reaches 1.064 nats per character after 49 million characters. How soon can 2 cores get there?
 # Its text is nearly all ASCII, so that is 1.535 bits per byte, which holds for any tokenizer.
 title: The quickest way to stories_top1's loss
-base: quickstart
+base: characters
 model.arch: {context_length: 64, init: normal}
 model.optim.lr: 0.06
 data:

@@ -1,6 +1,6 @@
 # dense_vs_moe's question on ten other seeds, and with longer dense runs that show what dense needs to catch up.
 title: Does MoE beat dense on the clock?
-base: quickstart
+base: characters
 data.holdout: tail
 arms:
   moe: {}

@@ -1,0 +1,36 @@
+# A small MoE on the characters of your own Python standard library. No download; a minute or less on 2 cores.
+seed_everything: 0
+model:
+  arch:
+    d_model: 64
+    n_layers: 2
+    n_heads: 2
+    context_length: 128
+    d_ff: 256
+    qk_norm: head
+    init: torch
+    zero_init_outputs: true
+    moe:
+      num_experts: 8
+      top_k: 2
+      router: {score: sigmoid}
+  balancers:
+    bias: {class_path: SignBias, init_args: {rate: 0.01}}
+  optim:
+    name: muon
+    lr: 0.03
+    muon_lr: 0.04
+    muon_momentum: 0.85
+    weight_decay: 0.0
+    schedule: wsd
+    warmup_fraction: 0.02
+    decay_fraction: 0.7
+    final_lr_fraction: 0.02
+data:
+  source: python-stdlib
+  tokenizer: char
+  batch_size: 32
+trainer:
+  max_steps: 500
+  log_every_n_steps: 20
+  val_check_interval: 0.2
