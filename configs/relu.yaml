@@ -1,4 +1,4 @@
-# ReLU routing (ReMoE, Wang et al. 2025) on the quickstart: a token takes the experts whose logits are positive,
+# ReLU routing (ReMoE, Wang et al. 2025) on `characters`: a token takes the experts whose logits are positive,
 # and an L1 term whose weight adapts holds their mean number at the target.
 seed_everything: 0
 model:

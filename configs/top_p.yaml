@@ -1,4 +1,4 @@
-# Top-p routing (Huang et al. 2024) on the quickstart: a token takes the fewest experts whose probabilities add
+# Top-p routing (Huang et al. 2024) on `characters`: a token takes the fewest experts whose probabilities add
 # up to p. Nothing holds their mean: target_experts only sets their width, and the run reports the true mean.
 seed_everything: 0
 model:

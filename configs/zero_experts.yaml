@@ -1,4 +1,4 @@
-# Zero-computation experts (LongCat-Flash, Meituan 2025) on the quickstart: 4 of the router's 12 outputs return
+# Zero-computation experts (LongCat-Flash, Meituan 2025) on `characters`: 4 of the router's 12 outputs return
 # their input, and the selection bias holds the mean number of real experts at 2 of a token's 3.
 seed_everything: 0
 model:

@@ -57,8 +57,8 @@ def small_corpus(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_flags(small_corpus):
-    """Flags of a `fit` that takes a fraction of a second."""
-    return [*SMALL, f"--data.source={small_corpus}"]
+    """Flags of a `fit` that takes a fraction of a second. They do not depend on the quickstart."""
+    return ["--config=defaults", *SMALL, f"--data.source={small_corpus}"]
 
 
 @pytest.fixture

@@ -72,7 +72,7 @@ ACTS = {
     "detect_anomaly": ("true", lambda t: Spy.detected_anomalies),
     "plugins": ("DoublePrecision", lambda t: t.lightning_module.model.head.weight.dtype == torch.float64),
     "sync_batchnorm": ("true", lambda t: validated(t) == [4]),
-    "default_root_dir": ("elsewhere --run_dir=null", lambda t: Path("elsewhere/run-0/summary.json").exists()),
+    "default_root_dir": ("there --run_dir=null", lambda t: Path("there/defaults-0/summary.json").exists()),
     "enable_autolog_hparams": (
         "false",
         lambda t: b"hparams" not in next(Path("run").glob("events.*")).read_bytes(),

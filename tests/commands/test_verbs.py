@@ -50,7 +50,7 @@ def test_fit_says_its_plan_and_results_and_no_library_says_anything(small_flags,
         "active",
         "passes",
         "back end",
-        "runs/run-0",
+        "runs/defaults-0",
         "tokens/s",
         "validation loss",
         "layer 1",
@@ -133,7 +133,7 @@ def test_init_from_starts_a_new_run_at_those_weights(trained, small_corpus, tmp_
     run(
         [
             "fit",
-            "--config=quickstart",
+            "--config=characters",
             "--model.optim.name=adamw",
             "--model.balancers=null",
             f"--init_from={trained}",

@@ -79,7 +79,7 @@ def test_imported_model_upcycles_with_its_loss_and_trains_on(theirs, corpus, tmp
 
 
 def test_upcycled_run_trains_on_with_its_dense_runs_data_and_optimiser(corpus, tmp_path):
-    fit("quickstart", tmp_path / "dense", corpus, "--model.arch.moe=null", "--model.optim.lr=0.00123")
+    fit("characters", tmp_path / "dense", corpus, "--model.arch.moe=null", "--model.optim.lr=0.00123")
     cli.run(["upcycle", str(tmp_path / "dense"), str(tmp_path / "moe"), "--score=sigmoid"])
     cli.run(["fit", f"--config={tmp_path}/moe/config.yaml", f"--run_dir={tmp_path}/tuned"])
 

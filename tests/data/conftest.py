@@ -61,7 +61,7 @@ def pieces():
 def prepare(capsys):
     def prepare(source, **settings):
         flags = [f"--data.{key}={value}" for key, value in {"source": source, **settings}.items()]
-        run(["prepare", "--json", *flags])
+        run(["prepare", "--config=defaults", "--json", *flags])
         return json.loads(capsys.readouterr().out)
 
     return prepare

@@ -122,6 +122,7 @@ def test_a_leak_is_a_caveat_of_a_study(write, capsys):
     run(
         [
             "compare",
+            "--config=defaults",
             "--data.source=a.jsonl",
             "--data.holdout=tail",
             f"--model.arch={arch}",

@@ -51,7 +51,8 @@ def test_prepare_takes_a_config_and_flags_win_over_it(write, capsys):
 
 def test_prepare_imports_no_heavy_library_and_prints_nothing_else(write):
     script = "import sys; from moe_lightning.cli import main; main(); print(*sys.modules)"
-    command = [sys.executable, "-c", script, "prepare", "--data.source", write("a.jsonl", ["abc"])]
+    flags = ["--config=defaults", "--data.source", write("a.jsonl", ["abc"])]
+    command = [sys.executable, "-c", script, "prepare", *flags]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert not {"torch", "lightning", "datasets"} & set(result.stdout.split())
     assert "documents" in result.stdout and result.stderr == ""

@@ -9,9 +9,9 @@ from moe_lightning import cli
 
 pytestmark = pytest.mark.slow
 
-QUICKSTART = ["--config=quickstart", "--model.arch.d_model=16", "--model.arch.d_ff=32"]
-QUICKSTART += ["--model.arch.context_length=16", "--data.batch_size=4", "--data.val_tokens=128"]
-QUICKSTART += ["--monitor.sample_tokens=2", "--trainer.max_steps=5"]
+TINY = ["--config=characters", "--model.arch.d_model=16", "--model.arch.d_ff=32"]
+TINY += ["--model.arch.context_length=16", "--data.batch_size=4", "--data.val_tokens=128"]
+TINY += ["--monitor.sample_tokens=2", "--trainer.max_steps=5"]
 BRIEF = ["--monitor.pictures=false", "--trainer.val_check_interval=1.0"]
 
 
@@ -30,7 +30,7 @@ def tour_of_a_run(folder, corpus, device):
     run = folder / "moe"
     dense = folder / "dense"
     data = f"--data.source={corpus}"
-    fit = ["fit", *QUICKSTART, data, f"--trainer.accelerator={device}"]
+    fit = ["fit", *TINY, data, f"--trainer.accelerator={device}"]
     tuning = [data, *BRIEF, "--trainer.max_steps=2", "--data.batch_size=4", f"--trainer.accelerator={device}"]
     return [
         ["describe", *fit[1:]],
@@ -63,7 +63,7 @@ def test_a_run_is_trained_continued_and_used_as_on_the_cpu(on_device, small_corp
 def test_a_study_runs_there_and_goes_on_with_another_seed(on_device, small_corpus, tmp_path):
     compare = [
         "compare",
-        *QUICKSTART,
+        *TINY,
         *BRIEF,
         f"--data.source={small_corpus}",
         "--trainer.accelerator=pretend",
@@ -76,7 +76,7 @@ def test_a_study_runs_there_and_goes_on_with_another_seed(on_device, small_corpu
 def test_a_forecast_runs_its_ladder_there(on_device, small_corpus, tmp_path):
     forecast = [
         "forecast",
-        *QUICKSTART,
+        *TINY,
         *BRIEF,
         f"--data.source={small_corpus}",
         "--trainer.accelerator=pretend",

@@ -23,17 +23,17 @@ from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.study.design.request import read_request
 from tests.forecast.laws import DENSE, MOE
 
-TINY = ["--config=quickstart", "--widths=[8,16,24]", "--tokens=[1100,2200,4400]", "--trainer.max_steps=16"]
+TINY = ["--config=characters", "--widths=[8,16,24]", "--tokens=[1100,2200,4400]", "--trainer.max_steps=16"]
 
 
 @pytest.fixture(scope="module")
 def ladder(small_corpus):
-    flags = ["--config=quickstart", f"--data.source={small_corpus}", "--model.optim.warmup_steps=50"]
+    flags = ["--config=characters", f"--data.source={small_corpus}", "--model.optim.warmup_steps=50"]
     request = read_request(read_arguments([*flags, "--model.optim.router_lr=0.01"]))
     return open_ladder(request, LadderSettings(experts=[16]))[0]
 
 
-def test_the_ladder_of_the_quickstart(ladder):
+def test_the_ladder_of_a_shipped_config(ladder):
     assert [arm.name for arm in ladder.study.arms] == ["moe", "dense", "moe_16"]
     assert vars(ladder.rungs) == {"widths": [16, 24, 32, 48], "tokens": [512_000, 1_024_000, 2_048_000]}
     assert len({run.path for run in ladder.known()}) == 3 * 12

@@ -48,8 +48,8 @@ def count_a_step(flags):
     return STEP
 
 
-def test_a_step_of_the_quickstart_waits_once_a_layer_and_batches_muon(on_device, small_corpus, tmp_path):
-    flags = ["--config=quickstart", f"--data.source={small_corpus}", f"--run_dir={tmp_path / 'run'}"]
+def test_a_step_waits_once_a_layer_and_batches_muon(on_device, small_corpus, tmp_path):
+    flags = ["--config=characters", f"--data.source={small_corpus}", f"--run_dir={tmp_path / 'run'}"]
     flags += ["--data.batch_size=1", "--data.val_tokens=128", "--trainer.max_steps=3"]
     flags += ["--monitor.pictures=false", "--monitor.sample_tokens=0", "--monitor.probe_tokens=0"]
     flags += ["--trainer.accelerator=pretend", "--trainer.val_check_interval=1.0"]

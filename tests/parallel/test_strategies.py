@@ -131,7 +131,7 @@ def test_torchrun_as_two_nodes_follows_one_process(train, tmp_path):
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    folder = tmp_path / "runs" / "run-0"  # no run_dir is given: the nodes must agree on one
+    folder = tmp_path / "runs" / "defaults-0"  # no run_dir is given: the nodes must agree on one
     fit = [
         "-m",
         "moe_lightning",

@@ -62,5 +62,5 @@ def test_a_config_with_every_released_key_is_taken(reading_rules, tmp_path, smal
 
 def test_the_default_model_and_its_optimiser_remain():
     released = leaves(DEFAULTS["model"])
-    now = leaves(yaml.safe_load(printed("fit", "--print_config"))["model"])
+    now = leaves(yaml.safe_load(printed("fit", "--config=defaults", "--print_config"))["model"])
     assert {key: now.get(key, "gone") for key in released} == released

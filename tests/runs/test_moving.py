@@ -37,7 +37,7 @@ def project(tmp_path, monkeypatch):
 
 
 def fit(run, *flags):
-    printed("fit", *FLAGS, "--data.source=data/a.txt", f"--run_dir={run}", *flags)
+    printed("fit", "--config=defaults", *FLAGS, "--data.source=data/a.txt", f"--run_dir={run}", *flags)
     return Path(run).absolute()
 
 

@@ -89,9 +89,9 @@ def test_a_healthy_run_is_silent(fit_small, warned, flags):
 
 
 @pytest.mark.slow
-def test_the_quickstart_is_silent_while_its_routers_are_young(tmp_path):
+def test_a_healthy_run_is_silent_while_its_routers_are_young(tmp_path):
     stop = use("Signal", name="SIGTERM", step=120)  # not max_steps, which would change the schedule
-    job = Job(tmp_path / "run", ["--config=quickstart", "--trainer.accelerator=cpu", stop])
+    job = Job(tmp_path / "run", ["--config=characters", "--trainer.accelerator=cpu", stop])
     assert job.wait() == [143], job.output
     assert "warning" not in job.output and not diagnoses(job.folder)
 

@@ -28,10 +28,10 @@ def surroundings():
 
 def test_it_trains_what_the_command_trains_and_leaves_the_caller_alone(settings, fit_small):
     before = surroundings()
-    run = fit("quickstart", settings)
+    run = fit("characters", settings)
     assert surroundings() == before
-    assert run.folder.name == "quickstart-0" and run.summary["steps"] == 4
-    by_command = fit_small("by_command", "--config=quickstart")
+    assert run.folder.name == "characters-0" and run.summary["steps"] == 4
+    by_command = fit_small("by_command", "--config=characters")
     torch.testing.assert_close(weights(run.folder), weights(by_command), rtol=0, atol=0)
     assert fit(run.folder).summary["val_loss"] == run.summary["val_loss"]
     assert fit(run.folder, {"trainer.max_steps": 5}).summary["steps"] == 5
@@ -44,9 +44,9 @@ def test_a_class_of_a_notebook_trains(settings, monkeypatch):
     first_two = type("FirstTwo", (Router,), {"select": select, "__module__": "__main__"})
     settings["model.arch.moe.router.class_path"] = first_two
     with pytest.raises(UserError, match="FirstTwo cannot be found again"):
-        fit(None, settings)
+        fit("defaults", settings)
     monkeypatch.setattr(sys.modules["__main__"], "FirstTwo", first_two, raising=False)
-    assert fit(None, settings).summary["expert_usage"][0] == [0.5, 0.5, 0, 0]
+    assert fit("defaults", settings).summary["expert_usage"][0] == [0.5, 0.5, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -72,5 +72,5 @@ def test_a_class_of_a_notebook_trains(settings, monkeypatch):
 def test_it_raises_and_never_exits(settings, wrong, said):
     before = surroundings()
     with pytest.raises(UserError, match=said):
-        fit(None, settings | wrong)
+        fit("defaults", settings | wrong)
     assert surroundings() == before

@@ -88,7 +88,7 @@ def test_the_mean_ends_within_a_tenth_of_a_target_that_it_starts_far_from(fit_sm
 
 def test_an_added_balancer_can_be_changed_renamed_or_left_out():
     def balancers(*flags):
-        settings = RunSetup.from_argv(["--config=quickstart", ROUTINGS["relu"][0], *flags])
+        settings = RunSetup.from_argv(["--config=characters", ROUTINGS["relu"][0], *flags])
         built = LanguageModelModule(settings.config.arch, settings.config.model.balancers).balancers
         return {name: type(each).__name__ for name, each in built.items()}, built
 

@@ -43,7 +43,7 @@ def test_tensorboard_and_the_summary_have_flops_and_utilization(fit_small, monke
 
 
 def test_the_size_that_is_named_fills_the_card():
-    """The quickstart on an H100: 5 ms of launching for 7 microseconds of arithmetic at the matrix rate."""
+    """`characters` on an H100: 5 ms of launching for 7 microseconds of arithmetic at the matrix rate."""
     small = speed.judge_size(5e-3, 7e-6, batch_size=32, width=64)
     assert small == {"launch_bound": True, "filling_batch_size": 16384, "filling_width": 1216}
     assert not speed.judge_size(5e-3, 7e-6 * 16384 / 32, 16384, 64)["launch_bound"]

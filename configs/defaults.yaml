@@ -1,0 +1,2 @@
+# Sets nothing, so that every setting has the default that `fit --help` shows.
+model: {}
