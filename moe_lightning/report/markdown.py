@@ -27,17 +27,29 @@ def section_blocks(section: Section) -> list[str]:
     blocks = []
     if section.heading:
         blocks.append(f"## {escape(section.heading)}")
+    if section.lead:
+        blocks.append(f"**{escape(section.lead)}**")
     if section.code:
         blocks.append(verbatim(section.code))
     if section.table:
         blocks.append(markdown_table(section.table))
-    if section.points:
-        blocks.append("\n".join(f"- {escape(point)}" for point in section.points))
+    if section.statements:
+        blocks.append("\n".join(f"- {escape(statement)}" for statement in section.statements))
+    for entry in section.entries:
+        blocks.append(definition(entry.name, entry.text))
+        if entry.commands:
+            blocks.append(verbatim("\n".join(f"{each.text}  # {each.purpose}" for each in entry.commands)))
     for picture in section.pictures:
         blocks.append(f"![{escape(picture.description)}]({picture.file})")
     if section.note:
         blocks.append(escape(section.note))
+    if section.terms:
+        blocks.append("\n".join(f"> - {definition(*term)}" for term in section.terms.items()))
     return blocks
+
+
+def definition(name: str, meaning: str) -> str:
+    return f"**{escape(name.strip())}:** {escape(meaning)}"
 
 
 def markdown_table(table: Table) -> str:

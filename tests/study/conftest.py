@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from moe_lightning import cli
+from tests.browser import browser, open_page  # noqa: F401
 
 
 @pytest.fixture(scope="session")

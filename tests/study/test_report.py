@@ -144,7 +144,7 @@ def test_markup_stays_text_in_the_page_which_needs_no_other_file(folder):
     page = Page((folder / "report.html").read_text())
     assert NAME in page.texts and f"\n{SAMPLE}" in page.texts
     assert "script" not in page.tags
-    assert [source[:22] for source in page.sources] == ["data:image/png;base64,"] * 2
+    assert [source[:22] for source in page.sources] == ["data:image/png;base64,"]
 
 
 def test_markup_stays_text_in_markdown(folder):
@@ -186,7 +186,7 @@ def test_a_browser_shows_names_and_samples_as_text(folder):
         page.goto((folder / "report.html").as_uri())
         assert page.title() == page.inner_text("h1") == NAME
         assert page.locator("pre.sample").all_text_contents() == [SAMPLE] * 2
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 2
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True]
 
 
 def pause(run):

@@ -8,10 +8,11 @@ from moe_lightning.report.html import html_page
 from moe_lightning.report.markdown import markdown_page
 from moe_lightning.report.plain_data import write_json
 from moe_lightning.report.plot_style import figure_bytes
-from moe_lightning.report.sections import Picture, Sample, Section
+from moe_lightning.report.sections import Picture, Section
 from moe_lightning.runs.atomic import replacing, write_text
 from moe_lightning.study.reporting import plots
 from moe_lightning.study.reporting.sections import detail_sections, reproduction_section
+from moe_lightning.study.reporting.single_runs import single_run_sections
 from moe_lightning.study.reporting.verdict import verdict_section
 from moe_lightning.study.results import StudyResults
 
@@ -48,23 +49,3 @@ def write_plot(figure: Figure, folder: Path, name: str, description: str) -> Pic
         with replacing(folder / f"{name}.{file_format}") as file:
             file.write(content)
     return Picture(description, contents["png"], f"{name}.png")
-
-
-def single_run_sections(results: StudyResults) -> list[Section]:
-    """Expert usage and sampled text, of one run of each arm."""
-    heat_maps = []
-    samples = []
-    for name, arm in results.arms.items():
-        shown = arm.shown
-        caption = f"{name}, seed {shown.seed}"
-        if shown.expert_usage:
-            png = plots.heat_map(shown.expert_usage, shown.moe_layers)
-            heat_maps.append(Picture("Each expert's share of assignments, by layer", png, caption=caption))
-        if shown.sample:
-            samples.append(Sample(caption, shown.sample))
-    sections = []
-    if heat_maps:
-        sections.append(Section("Expert usage", pictures=heat_maps))
-    if samples:
-        sections.append(Section("Samples", samples=samples))
-    return sections

@@ -1,6 +1,5 @@
 """A study's plots. Draw and save them within `PlotStyle.applied()`."""
 
-import io
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -8,7 +7,6 @@ from typing import Literal
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.image import imsave
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
@@ -24,7 +22,6 @@ from moe_lightning.study.results import (
     StudyResults,
     have_same_tokens,
 )
-from moe_lightning.training.monitor.pictures import usage_heat_map
 
 CURVES_HEIGHT = 3.9  # inches
 SEARCH_COLUMNS = 3
@@ -34,12 +31,6 @@ Cost = Literal["tokens", "FLOPs", "seconds"]
 
 def style_for(results: StudyResults) -> PlotStyle:
     return PlotStyle(results.arms, results.baseline, "arm")
-
-
-def heat_map(shares: Sequence[Sequence[float]], layers: Sequence[int]) -> bytes:
-    file = io.BytesIO()
-    imsave(file, np.ascontiguousarray(usage_heat_map(shares, layers)), format="png")
-    return file.getvalue()
 
 
 def overview(results: StudyResults, style: PlotStyle) -> Figure:
