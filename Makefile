@@ -5,7 +5,7 @@ TOOLS := .venv/.installed-for-tests
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 MOE := $(BIN)/python -m moe_lightning
 
-.PHONY: train test lint test-slow test-slurm test-stops test-browser test-gpu bench bench-gpu gpu-report bench-data compare forecast experiment install docs
+.PHONY: train test lint test-slow test-slurm test-stops test-browser test-gpu bench bench-gpu gpu-report bench-data contest compare forecast experiment install docs
 
 # Flags go in ARGS: make train ARGS="--data.source my.txt"
 train: $(READY)
@@ -67,6 +67,10 @@ gpu-report:
 
 bench-data: $(READY)
 	$(BIN)/python benchmarks/data.py speed subwords memory loader mask
+
+# Our speedrun against a tuned Mixtral under transformers' Trainer: make contest ARGS=--data.source=my.txt
+contest: $(TOOLS)
+	$(BIN)/python -m benchmarks.contest $(ARGS)
 
 compare: $(READY)
 	@$(MOE) compare --config dense_vs_moe $(ARGS)
