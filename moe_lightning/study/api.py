@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from moe_lightning.study.running.folder import StudyFolder, open_study
 from moe_lightning.study.running.launchers import make_launcher
 from moe_lightning.study.running.runs import StudyRuns
 from moe_lightning.study.running.training import saying_how_to_continue, scratch_folder, train_runs
+from moe_lightning.study.why.explaining import explain_study
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,7 +92,9 @@ class StudyJob:
                 if to_price := self.runs.runs_to_price():
                     price_steps(self.launcher, to_price, self.runs.prices_file, self.request.timing)
                     self._train()  # the prices decide the baseline's runs at equal time
-            return write_results(self.runs, gather(self.runs, self.request.command, manifest))
+                why = explain_study(self.runs)
+            results = gather(self.runs, self.request.command, manifest)
+            return write_results(self.runs, replace(results, why=why))
 
     def _train(self) -> None:
         train_runs(self.launcher, self.runs.known, self.study, self.folder.path, self._what_is_left)

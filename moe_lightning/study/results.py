@@ -13,6 +13,7 @@ from moe_lightning.report.plain_data import from_plain
 from moe_lightning.report.verdicts import Verdict
 from moe_lightning.runs import migrate
 from moe_lightning.study.design.search import Search
+from moe_lightning.study.why_results import WhyResults
 
 TOKEN_TOLERANCE = 0.01  # a batch of another size rarely divides the tokens evenly
 
@@ -265,6 +266,7 @@ class StudyResults(StudyOutline):
     caveats: list[str]
     decisive_caveats: list[str]
     baseline_config: dict[str, Any]
+    why: WhyResults | None = None
 
     @property
     def most_tokens(self) -> float:

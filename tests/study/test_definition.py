@@ -56,7 +56,7 @@ def test_flags_win_over_the_study_file_and_an_arm_over_both(write_study, tmp_pat
         ({"a": {}, "b": {"data": {"tokenizer": "byte"}}}, {}, "only on the same tokens"),
         ({"a": {}, "b": {"model.arch.context_length": 8}}, {}, "arm a and arm b would not compare"),
         ({"a": {}, "b": {"seed_everything": 4}}, {}, "seed_offset"),
-        ({"a": {}, "b": {"twin": "half"}}, {}, "active or total"),
+        ({"a": {}, "b": {"twin": "half"}}, {}, "active, total, lookup or hash"),
         ({"a": {}, "b": {"model.arch.moe.top_k": 9}}, {}, "arm b: model.arch.moe.top_k (9)"),
         ({"a": {}, "b": {}}, {"seed": [1]}, "no setting seed. Did you mean --seeds?"),
         ({"a": {}, "b": {}}, {"seeds": 5}, "--seeds=[A,B]"),

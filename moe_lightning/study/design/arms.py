@@ -60,7 +60,7 @@ class Arm:
     config: RunConfig
     size: ArmSize
     tokens_per_step: int
-    matched_total: int | None = None  # for a total twin, the total parameters of its MoE
+    matched_total: int | None = None  # for a total or lookup twin, the total parameters of its MoE
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)  # files and digests, by what they are
     trials: tuple["Trial", ...] = ()
 
@@ -127,7 +127,8 @@ class Arm:
         if moe.by_layer:
             return f"{self.arch.describe_experts()}, by layer"
         shared = f" + {moe.shared_experts} shared" if moe.shared_experts else ""
-        return f"{moe.describe_choice()} of {moe.num_experts}{shared}, hidden {self.arch.d_expert}"
+        by_hash = " by hash" if moe.router.class_path == "HashRouter" else ""
+        return f"{moe.describe_choice()} of {moe.num_experts}{by_hash}{shared}, hidden {self.arch.d_expert}"
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,21 @@ class Trial:
     settings: dict[str, Any]  # those that the arm has a use for, by their dotted names
     arm: Arm  # the arm with these settings
     folder_name: str  # an earlier trial's name, if the two differ only in settings that the arm lacks
+
+
+@dataclass(frozen=True)
+class Controls:
+    """The names of an MoE arm and of the arms that explain its gain."""
+
+    moe: str
+    dense: str
+    lookup: str
+    hash: str  # the MoE's own name, if it routes by a hash
+
+    @property
+    def in_order(self) -> list[str]:
+        """From the dense twin to the MoE, one change at a time."""
+        return list(dict.fromkeys([self.dense, self.lookup, self.hash, self.moe]))
 
 
 @dataclass(frozen=True)
@@ -151,6 +167,7 @@ class Study:
     # By arm: the record that its runs will have, and the settings as the user gave them.
     records: dict[str, RunRecord] = field(default_factory=dict)
     given: dict[str, dict[str, Any]] = field(default_factory=dict)
+    controls: list[Controls] = field(default_factory=list)  # empty unless the study asks why
 
     @property
     def seeds(self) -> list[int]:

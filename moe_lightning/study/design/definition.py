@@ -12,6 +12,7 @@ from moe_lightning.study.design.search import Search, parse_search
 
 FORMAT_VERSION = 1
 MAX_NAME_LENGTH = 60
+TWIN_KINDS = ("active", "total", "lookup", "hash")
 # Neither an arm nor a trial may set these.
 STUDY_KEYS = (
     "seed_everything",
@@ -21,6 +22,7 @@ STUDY_KEYS = (
     "launcher",
     "slurm",
     "timed_at_once",
+    "why",
     *PROTOCOL_KEYS,
 )
 
@@ -29,9 +31,11 @@ STUDY_KEYS = (
 class ArmDefinition:
     name: str
     overrides: dict[str, Any] = field(default_factory=dict)
-    twin: str | None = None  # "active" or "total": train the dense model that matches those parameters
+    twin: str | None = None  # one of TWIN_KINDS: train that twin of the model in its place
     seed_offset: int = 0
     equal_time: bool = True  # false saves training the baseline for this arm's time
+    why: bool = True  # false gives this MoE no controls in a study that asks why
+    is_control: bool = False  # true if `why` has added it
 
     @property
     def folder_name(self) -> str:
@@ -118,7 +122,14 @@ def parse_arm(name: Any, given: Any) -> ArmDefinition:
     equal_time = overrides.pop("equal_time", True)
     require(isinstance(equal_time, bool), f"arm {name}: equal_time must be true or false")
     twin = overrides.pop("twin", None)
-    require(twin in (None, "active", "total"), f"arm {name}: twin must be active or total, not {twin!r}")
+    require(
+        twin in (None, *TWIN_KINDS), f"arm {name}: twin must be active, total, lookup or hash, not {twin!r}"
+    )
+    require(
+        overrides.get("why", False) is False,
+        f"arm {name}: why can only be false, to leave this arm out. Set `why: true` for the whole study",
+    )
+    why = overrides.pop("why", True)
     offset = overrides.pop("seed_offset", 0)
     require(type(offset) is int and offset >= 0, f"arm {name}: seed_offset must be a whole number from 0")
 
@@ -131,7 +142,7 @@ def parse_arm(name: Any, given: Any) -> ArmDefinition:
             key.partition(".")[0] not in STUDY_KEYS,
             f"arm {name} sets {key}, which only the study sets. For other seeds give the arm a seed_offset",
         )
-    return ArmDefinition(name, overrides, twin, offset, equal_time)
+    return ArmDefinition(name, overrides, twin, offset, equal_time, why)
 
 
 def check_arm_name(name: str) -> None:

@@ -13,6 +13,11 @@ from moe_lightning.study.design.definition import AUTOMATIC, StudyDefinition, is
 from moe_lightning.study.design.protocol import PROTOCOL_KEYS, StudyProtocol
 from moe_lightning.training.fitting.setup import AddFlags, RunSetup
 
+WHY_HELP = (
+    "Also train two controls, a hash in place of the router and a lookup table in place of the experts, and "
+    "say where the MoE's gain comes from. A finished study trains only these."
+)
+
 
 @dataclass(frozen=True)
 class LaunchSettings:
@@ -38,6 +43,10 @@ class StudyRequest:
     slurm: SlurmConfig | None  # None if the runs train on this machine
 
     @property
+    def why(self) -> bool:
+        return bool(self.setup.flags.get("why"))
+
+    @property
     def run_dir(self) -> str | None:
         """Only a flag counts, since a run's config.yaml stands for that run's own folder."""
         return self.setup.arguments.flagged("run_dir")
@@ -58,6 +67,8 @@ def read_request(
     def add_all_flags(parser: Parser) -> None:
         if add_flags is not None:
             add_flags(parser)
+        if verb == "compare":
+            parser.add_argument("--why", type=bool, nargs="?", const=True, default=False, help=WHY_HELP)
         parser.add_class_arguments(StudyProtocol, instantiate=False)
         parser.add_class_arguments(LaunchSettings, instantiate=False)
         parser.add_class_arguments(SlurmConfig, "slurm", instantiate=False)

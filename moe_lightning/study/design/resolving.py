@@ -15,11 +15,13 @@ from moe_lightning.data.sources.mix import list_sources
 from moe_lightning.errors import UserError, require
 from moe_lightning.launch.provenance import digests, own_source
 from moe_lightning.runs.record import RunRecord
-from moe_lightning.study.design.arms import Arm, ArmSize, Study, total_twin
+from moe_lightning.study.design.arms import Arm, ArmSize, Controls, Study
+from moe_lightning.study.design.controls import with_controls
 from moe_lightning.study.design.definition import AUTOMATIC, ArmDefinition
 from moe_lightning.study.design.request import StudyRequest
 from moe_lightning.study.design.search import Search
 from moe_lightning.study.design.trials import rate_trials, search_trials
+from moe_lightning.study.design.twins import as_twin
 from moe_lightning.training.causality import check_causality
 from moe_lightning.training.fitting.setup import RunSetup
 
@@ -83,6 +85,10 @@ class StudyResolver:
         if search:
             check_all_are_used(search, list(arms.values()))
         self._check_scored_alike(list(arms.values()))
+        controls: list[Controls] = []
+        if request.why:  # last, since they are made of the MoEs as those will train
+            all_arms, controls = with_controls(list(arms.values()))
+            arms = {arm.name: arm for arm in all_arms}
 
         data = self._opened[data_key(arms[definition.baseline].config)].module
         return Study(
@@ -95,7 +101,8 @@ class StudyResolver:
             leak=data.leak,
             search=search,
             records={name: self._record(arm) for name, arm in arms.items()},
-            given={each.name: self._given(each) for each in definition.arms},
+            given={name: self._given(arm.definition) for name, arm in arms.items()},
+            controls=controls,
         )
 
     def _arm(self, definition: ArmDefinition, defaults: Mapping[str, Any], trial_settings: Layer) -> Arm:
@@ -204,24 +211,6 @@ def run_settings(layer: Layer) -> Layer:
     """The part of a layer that decides what an arm trains, whatever its seeds and its folder."""
     keys = set(TOP_LEVEL_KEYS) - {"seed_everything", "run_dir", "check_memory"}
     return {key: value for key, value in layer.items() if key.removesuffix("+") in keys}
-
-
-def as_twin(arm: Arm) -> Arm:
-    """The arm with the dense twin that its definition asks for, if it asks for one."""
-    twin = arm.definition.twin
-    if twin is None:
-        return arm
-    require(
-        arm.config.init_from is None,
-        "a dense twin cannot start from an MoE's weights. Drop init_from, or write a study file",
-    )
-    arch = total_twin(arm.arch) if twin == "total" else arm.arch.dense_twin()
-    return replace(
-        arm,
-        config=arm.config.with_model(arch=arch, balancers={}),
-        size=ArmSize.of(arch),
-        matched_total=arm.size.total_parameters if twin == "total" else None,
-    )
 
 
 def own_inputs(setup: RunSetup) -> dict[str, dict[str, str]]:

@@ -104,13 +104,14 @@ def open_study(
 ) -> tuple[Study, StudyFolder]:
     """The study that the user asks for, and the folder that holds it or will.
 
-    A study that has begun keeps the defaults and the search's values that it began with. `extra_arms` share
-    the folder of the study without them.
+    A study that has begun keeps the defaults and the search's values that it began with. `extra_arms` and
+    the controls of `why` share the folder of the study without them.
     """
     study = resolver.resolve()
     run_dir = resolver.request.run_dir
     if run_dir is None:
-        own_arms = [arm.folder_name for arm in study.arms if arm.name not in extra_arms]
+        added = {*extra_arms, *(arm.name for arm in study.arms if arm.definition.is_control)}
+        own_arms = [arm.folder_name for arm in study.arms if arm.name not in added]
         study, folder = find_folder(study, resolver, f"{verb}-{resolver.request.name}", own_arms)
     else:
         folder = StudyFolder(run_dir)
