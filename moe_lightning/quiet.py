@@ -9,7 +9,7 @@ import threading
 import warnings
 from typing import Any
 
-from moe_lightning.errors import SetupWarning
+from moe_lightning.errors import NOTES, SetupWarning
 
 # What Lightning says of every run, and its advice on matters that the run has settled.
 CHATTER = re.compile(
@@ -30,6 +30,11 @@ CHATTERING_LOGGERS = (
 )
 
 
+def _is_first_process() -> bool:
+    """The others of a run have the same to say about its settings."""
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+
+
 def hush_libraries() -> None:
     """Show each warning once, as one line, and leave out Lightning's chatter and the libraries' notes to
     each other about deprecations. With MOE_LIGHTNING_DEBUG set, nothing is changed."""
@@ -39,14 +44,14 @@ def hush_libraries() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     for name in CHATTERING_LOGGERS:
         logging.getLogger(name).addFilter(lambda record: not CHATTER.match(record.getMessage()))
+    NOTES.addFilter(lambda _: _is_first_process())
     libraries = sysconfig.get_path("stdlib"), *(path for path in sys.path if path.endswith("-packages"))
     shown: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], filename: str, *_: Any, **__: Any) -> None:
         if issubclass(category, DeprecationWarning | FutureWarning) and filename.startswith(libraries):
             return
-        is_first_process = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
-        if issubclass(category, SetupWarning) and not is_first_process:  # the first has the same to say
+        if issubclass(category, SetupWarning) and not _is_first_process():
             return
         if str(message) in shown or CHATTER.match(str(message)):
             return

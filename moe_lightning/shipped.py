@@ -12,3 +12,8 @@ def shipped_folder(name: str) -> Path:
 
 SHIPPED_CONFIGS = shipped_folder("configs")
 SHIPPED_STUDIES = shipped_folder("experiments")
+QUICKSTART = SHIPPED_CONFIGS / "quickstart.yaml"
+
+
+def is_quickstart(path: Path) -> bool:
+    return path.name == QUICKSTART.name and path.resolve() == QUICKSTART.resolve()

@@ -1,12 +1,13 @@
 """Count a config's parameters and FLOPs, and estimate what training it needs of each device.
 
-No weights are allocated, and the devices need not be present.
+No weights are allocated, and the devices need not be present. With no --config it describes the quickstart.
 """
 
 from dataclasses import asdict
 
 from moe_lightning.commands.output import print_fields, print_json
 from moe_lightning.commands.parsing import add_json_flag
+from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.training.fitting.describing import describe_job
 from moe_lightning.training.fitting.setup import RunSetup
 
@@ -23,7 +24,7 @@ LABELS = {
 
 
 def main(argv: list[str]) -> None:
-    setup = RunSetup.from_argv(argv, "describe", __doc__, add_json_flag)
+    setup = RunSetup.for_training(read_arguments(argv), "describe", __doc__, add_json_flag)
     job = describe_job(setup)
     needs = asdict(job.needs)
     if setup.flags.json:

@@ -1,8 +1,12 @@
-"""Train a model, or continue the run in --run_dir."""
+"""Train a model, or continue the run in --run_dir.
+
+With no --config it starts from the quickstart. A default here is for a setting that the config leaves out.
+"""
 
 from moe_lightning.commands.fit_report import FitReport
 from moe_lightning.config.parser import Parser
 from moe_lightning.kernels.allocator import keep_freed_memory
+from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.training.fitting.attempt import Attempt
 from moe_lightning.training.fitting.budget import within_budget
 from moe_lightning.training.fitting.fit import run_attempt
@@ -19,7 +23,7 @@ def add_flags(parser: Parser) -> None:
 
 def main(argv: list[str]) -> None:
     keep_freed_memory()
-    setup = RunSetup.from_argv(argv, "fit", __doc__, add_flags)
+    setup = RunSetup.for_training(read_arguments(argv, verb="fit"), "fit", __doc__, add_flags)
     if setup.flags.budget is not None:
-        setup = within_budget(setup, setup.flags.budget)
+        setup = within_budget(setup, setup.flags.budget, may_start_processes=True)
     run_attempt(Attempt(setup), FitReport())

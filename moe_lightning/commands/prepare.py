@@ -7,18 +7,18 @@ from moe_lightning.commands.parsing import verb_parser
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.runs.preparing import PreparedCorpus, prepare
+from moe_lightning.runs.quickstart import with_quickstart
 
 
 def main(argv: list[str]) -> None:
     parser = verb_parser("prepare", __doc__, json=True)
-    parser.add_argument(
-        "-c", "--config", action="append", default=[], help="Take the data settings of this config."
-    )
+    config_help = "Take the data settings of this config. With none they are the quickstart's, as in fit."
+    parser.add_argument("-c", "--config", action="append", default=[], help=config_help)
     parser.add_class_arguments(DataSettings, "data")
     parser.add_argument("--init_from", help="Use this run's tokenizer, as fit would.")
     arguments = read_arguments(argv, ["data", "init_from"])
     args = parser.parse_args(arguments.rest)
-    corpus = prepare(arguments)
+    corpus = prepare(with_quickstart(arguments))
     if args.json:
         print_json(asdict(corpus))
     else:

@@ -9,11 +9,15 @@ from typing import Any
 
 from moe_lightning.config.files import parse_yaml, read_text
 from moe_lightning.config.layers import CLASS_SETTINGS, NESTED, Layer, expand, lookup, merged, nest
+from moe_lightning.config.optim import OWN_RATES
 from moe_lightning.data.locations import locate
 from moe_lightning.errors import UserError
+from moe_lightning.shipped import is_quickstart
 
 # These go with one source, and mean nothing to another that a flag or a later file puts in its place.
 SETTINGS_OF_A_SOURCE = ("subset", "split", "val_split", "val_source", "revision")
+# The quickstart's are tuned for AdamW beside Muon, and would be far too high for AdamW alone.
+SETTINGS_OF_AN_OPTIMIZER = ("lr", "betas", "muon_lr", "muon_momentum", *OWN_RATES)
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,12 @@ class Arguments:
 
     @property
     def layers(self) -> list[Layer]:
-        files = [layer for _, layer in self.files]
-        source = lookup(merged(files + self.flags), "data.source")
-        return [_for_source(layer, source) for layer in files] + self.flags
+        given = merged([layer for _, layer in self.files] + self.flags)
+        optimizer = lookup(given, "model.optim.name")
+        files = [
+            _for_optimizer(each, optimizer) if is_quickstart(path) else each for path, each in self.files
+        ]
+        return [_for_source(layer, lookup(given, "data.source")) for layer in files] + self.flags
 
     @property
     def name(self) -> str:
@@ -59,6 +66,15 @@ def _for_source(layer: Layer, source: Any) -> Layer:
         return layer
     data = {key: value for key, value in layer["data"].items() if key not in SETTINGS_OF_A_SOURCE}
     return {**layer, "data": data}
+
+
+def _for_optimizer(layer: Layer, name: Any) -> Layer:
+    """A file's layer, without the rates of its own optimiser if `name` has replaced that."""
+    optim = lookup(layer, "model.optim", {})
+    if optim.get("name") == name:
+        return layer
+    kept = {key: value for key, value in optim.items() if key not in SETTINGS_OF_AN_OPTIMIZER}
+    return {**layer, "model": {**layer["model"], "optim": kept}}
 
 
 def flag_layer(key: str, text: str) -> Layer:

@@ -71,7 +71,7 @@ class RunCLI(LightningCLI):
             parser_kwargs={
                 "prog": f"moe-lightning {verb}",
                 "description": description,
-                "usage": "%(prog)s --config C [--model=CLASS] [--data=CLASS] [--KEY=VALUE ...]",
+                "usage": "%(prog)s [--config C] [--model=CLASS] [--data=CLASS] [--KEY=VALUE ...]",
             },
             run=False,
             auto_configure_optimizers=False,

@@ -43,7 +43,7 @@ def read_text(path: Path) -> str:
 def parse_config(text: str, path: Path) -> Layer:
     values = parse_yaml(text, str(path))
     if not values:
-        raise UserError(f"{path} holds no settings. Save them in it, or leave out --config for the defaults")
+        raise UserError(f"{path} holds no settings. Save them in it, or leave out --config")
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold settings as `key: value` lines")
     _check_keys_differ(yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), path)

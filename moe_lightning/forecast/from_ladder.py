@@ -59,10 +59,6 @@ class LadderSettings:
 
 def open_ladder(request: StudyRequest, settings: LadderSettings) -> tuple[Ladder, StudyResolver]:
     """The families are the config and its dense twin, or the arms of a study file."""
-    require(
-        request.setup.arguments.files,
-        "name a --config to plan a ladder from, such as quickstart, or a --table of runs",
-    )
     further = [
         ArmDefinition(f"moe_{n}", {"model.arch.moe.num_experts": n}) for n in dict.fromkeys(settings.experts)
     ]

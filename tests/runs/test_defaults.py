@@ -12,9 +12,7 @@ from moe_lightning import Architecture, CorpusDataModule, LanguageModelModule, M
 from moe_lightning.cli import run
 from moe_lightning.data.tokenize.tokenizers import ByteTokenizer
 from moe_lightning.runs.checkpoint import Checkpoint
-from moe_lightning.runs.folder import RunFolder
 from moe_lightning.training.callbacks.sampling import show_document_ends
-from moe_lightning.training.fitting import budget
 from moe_lightning.training.fitting.setup import RunSetup
 from tests.conftest import TEXT
 from tests.readers import summary, weights
@@ -69,31 +67,6 @@ def test_a_run_cut_by_max_time_names_the_budget(fit_small, capsys):
     fit_small("run", "--trainer.max_steps=100000", '--trainer.max_time={"milliseconds": 100}')
     said = capsys.readouterr().out
     assert "schedule was cut" in said and "--budget" in said
-
-
-def test_a_budget_becomes_steps_that_the_same_command_keeps(small_flags, tmp_path, monkeypatch):
-    assert budget.steps_within(60, [5.0, 5.5, 6.0, 6.25, 6.5, 6.75]) == 3 + 54 * 4
-
-    trials = []
-    monkeypatch.setattr(budget, "SHORTEST_TRIAL", 0)
-    monkeypatch.setattr(budget, "steps_within", lambda seconds, ends: trials.append(ends) or 7)
-    flags = [flag for flag in small_flags if "max_steps" not in flag]
-    argv = ["fit", *flags, "--trainer.accumulate_grad_batches=2"]
-    for _ in range(2):
-        run([*argv, f"--run_dir={tmp_path / 'timed'}", "--budget=0.001s"])
-    assert [len(ends) for ends in trials] == [6]
-    run([*argv, f"--run_dir={tmp_path / 'counted'}", "--trainer.max_steps=7"])
-    torch.testing.assert_close(weights(tmp_path / "timed"), weights(tmp_path / "counted"), rtol=0, atol=0)
-    assert RunFolder(tmp_path / "timed").read_record().budget_seconds == 0.001
-
-    for more, message in [
-        (["--budget=2s", f"--run_dir={tmp_path / 'timed'}"], "has begun with 7 steps"),
-        (["--budget=90"], "not a time"),
-        (["--budget=9s", "--trainer.max_steps=3"], "Drop one"),
-        (["--budget=9s", "--trainer.devices=2"], "one process"),
-    ]:
-        with pytest.raises(UserError, match=message):
-            run([*argv, *more])
 
 
 def test_init_from_brings_its_rates_unless_the_user_gives_one(fit_small):

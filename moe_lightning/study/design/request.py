@@ -9,6 +9,7 @@ from moe_lightning.errors import require
 from moe_lightning.launch.slurm.config import SlurmConfig
 from moe_lightning.launch.turns import Timing
 from moe_lightning.runs.command_line import read_arguments
+from moe_lightning.study.design.begun import study_with_quickstart
 from moe_lightning.study.design.definition import AUTOMATIC, StudyDefinition, is_study, parse_definition
 from moe_lightning.study.design.protocol import PROTOCOL_KEYS, StudyProtocol
 from moe_lightning.training.fitting.setup import AddFlags, RunSetup
@@ -74,6 +75,9 @@ def read_request(
         parser.add_class_arguments(SlurmConfig, "slurm", instantiate=False)
 
     definition, name, arguments = take_definition(arguments)
+    arguments = study_with_quickstart(arguments, f"{verb}-{name}")
+    if definition is AUTOMATIC:
+        name = arguments.name
     setup = RunSetup(arguments, verb, description, add_all_flags)
     flags = setup.flags
     protocol = StudyProtocol(**{key: flags[key] for key in PROTOCOL_KEYS})

@@ -1,17 +1,20 @@
 """`fit --budget`: turns a time into a number of steps, before training, so that the schedule is whole."""
 
 import statistics
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from moe_lightning import signals
 from moe_lightning.durations import parse_seconds
 from moe_lightning.errors import UserError, note, require
+from moe_lightning.parallel.collectives import gather_from_processes
 from moe_lightning.runs.start import continued_record
 from moe_lightning.training.fitting.memory import check_memory
 from moe_lightning.training.fitting.setup import RunSetup
-from moe_lightning.training.fitting.trainer import count_processes
+from moe_lightning.training.lightning.strategies import is_launched_externally
 from moe_lightning.training.module import LanguageModelModule
 
 WARM_UP_STEPS = 3  # these allocate and compile, and say nothing about the others
@@ -29,8 +32,12 @@ TRIAL_SETTINGS = {
 }
 
 
-def within_budget(setup: RunSetup, budget: object) -> RunSetup:
-    """The run with as many steps as fit into the budget. A continued run keeps the number that it has."""
+def within_budget(setup: RunSetup, budget: object, may_start_processes: bool = False) -> RunSetup:
+    """The run with as many steps as fit into the budget. A continued run keeps the number that it has.
+
+    For several devices Lightning starts this program again in each process. Only the command `fit` can allow
+    that: its processes take the trial together, agree on the number, and then train the run.
+    """
     seconds = parse_seconds(str(budget))
     if seconds is None:
         raise UserError(f"--budget {str(budget)[:40]!r} is not a time. Write it as in 90s, 10min or 2h")
@@ -40,7 +47,7 @@ def within_budget(setup: RunSetup, budget: object) -> RunSetup:
     )
     earlier = continued_record(setup.arguments)
     if earlier is None:
-        steps = steps_within(seconds, _time_steps(setup, seconds))
+        steps = steps_within(seconds, _time_steps(setup, seconds, may_start_processes))
     else:
         steps = earlier.config.trainer.max_steps
         require(
@@ -65,21 +72,24 @@ def steps_within(seconds: float, step_ends: list[float]) -> int:
     return steps
 
 
-def _time_steps(setup: RunSetup, budget_seconds: float) -> list[float]:
-    require(
-        count_processes(setup.config.trainer) == 1,
-        "--budget times a run in one process. For several devices, give --trainer.max_steps",
-    )
+def _time_steps(setup: RunSetup, budget_seconds: float, may_start_processes: bool = False) -> list[float]:
     trial = setup.with_flags(TRIAL_SETTINGS)
-    module = trial.build_module(trial.open_data())
     trainer = trial.build_trainer()
+    starts_processes = trainer.world_size > 1 and not is_launched_externally(trainer.strategy)
+    require(
+        may_start_processes or not starts_processes,
+        "only the command moe-lightning fit, or a script under torchrun, can time a budget on several "
+        "devices. Use one of them, or give trainer.max_steps",
+    )
+    module = trial.build_module(trial.open_data())
     check_memory(trial.config.with_arch(module.arch), module, trainer)
     if trial.start is not None:  # trained routers choose otherwise than new ones
         module.start_from(trial.start)
     stopwatch = Stopwatch(min(max(TRIAL_SHARE * budget_seconds, SHORTEST_TRIAL), LONGEST_TRIAL))
     trainer.callbacks.append(stopwatch)
     note("timing a few steps, to see how many fit into the budget")
-    trainer.fit(module, datamodule=trial.datamodule)
+    with signals.as_first_process(None) if starts_processes else nullcontext():
+        trainer.fit(module, datamodule=trial.datamodule)
     return stopwatch.step_ends
 
 
@@ -94,8 +104,9 @@ class Stopwatch(Callback):
         if trainer.global_step == len(self.step_ends):  # a micro-batch that ended no step
             return
         module.run_state.clock.pause()  # this waits for the device
-        self.step_ends.append(module.run_state.clock.seconds)
         module.run_state.clock.start_batch(0, module.device)  # so that fetching the next batch counts
+        # All processes note the first one's time, and so stop together and work out the same steps.
+        self.step_ends.append(gather_from_processes(module.run_state.clock.seconds)[0])
         steady = self.step_ends[WARM_UP_STEPS - 1 :]
         if len(steady) > FEWEST_TIMED_STEPS and steady[-1] - steady[0] >= self.seconds:
             trainer.should_stop = True

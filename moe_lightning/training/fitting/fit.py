@@ -43,14 +43,14 @@ class Reporter(Protocol):
 def fit(config: ConfigNames = None, settings: Mapping[str, Any] | None = None) -> Run:
     """Train a model as `moe-lightning fit` does, or continue the run in `run_dir`.
 
-    `config` is a shipped config's name, a file or a run folder, or a list of them. `settings` have the keys
-    of the flags, as in {"data.source": "my.txt", "trainer.max_steps": 200}.
+    `config` is a shipped config's name, a file or a run folder, or a list of them. None is the quickstart.
+    `settings` have the keys of the flags, as in {"data.source": "my.txt", "trainer.max_steps": 200}.
     """
     with called_from_python():
         arguments = python_arguments("fit", config, settings)
         budget = arguments.flagged("budget")
         flags = [flag for flag in arguments.flags if "budget" not in flag]
-        setup = RunSetup(replace(arguments, flags=flags))
+        setup = RunSetup.for_training(replace(arguments, flags=flags))
         attempt = Attempt(setup if budget is None else within_budget(setup, budget))
         trainer = attempt.trainer
         require(

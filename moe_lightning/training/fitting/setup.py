@@ -19,8 +19,10 @@ from moe_lightning.errors import UserError, require, warn
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.runs.loading import check_allowed
+from moe_lightning.runs.quickstart import with_quickstart
 from moe_lightning.runs.record import RunRecord
 from moe_lightning.runs.start import (
+    continued_record,
     open_start,
     tokenizer_of_start,
     with_kept_settings,
@@ -70,7 +72,19 @@ class RunSetup:
         description: str | None = None,
         add_flags: AddFlags | None = None,
     ) -> "RunSetup":
+        """What the words leave out has the classes' defaults, also where they name no config."""
         return cls(read_arguments(argv, verb=verb), verb, description, add_flags)
+
+    @classmethod
+    def for_training(
+        cls,
+        arguments: Arguments,
+        verb: str = "fit",
+        description: str | None = None,
+        add_flags: AddFlags | None = None,
+    ) -> "RunSetup":
+        """As `fit` takes the arguments: if they name no config, it starts from the quickstart."""
+        return cls(with_quickstart(arguments, continued_record), verb, description, add_flags)
 
     @classmethod
     def from_config(cls, config: RunConfig, command: str | None = None) -> "RunSetup":
