@@ -70,7 +70,7 @@ def against_controls(explanation: Explanation) -> str | None:
     if explanation.gain is None or explanation.gain.interval is None:
         return None
     described = {
-        explanation.lookup: "the dense model with a lookup table of its size",
+        explanation.lookup: "the dense twin with a lookup table",
         explanation.hash: "the same experts under a hash",
     }
     clauses: dict[str, list[str]] = {}
