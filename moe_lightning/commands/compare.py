@@ -13,8 +13,8 @@ from moe_lightning.report.terminal import print_sections
 from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.study.api import FinishedStudy, StudyJob, judge_runs
 from moe_lightning.study.design.request import read_request
-from moe_lightning.study.reporting.sections import detail_sections, plan_sections, reproduction_section
-from moe_lightning.study.reporting.verdict import verdict_section
+from moe_lightning.study.reporting.order import terminal_sections
+from moe_lightning.study.reporting.sections import plan_sections
 from moe_lightning.study.running.training import scratch_folder
 
 RUNS_HELP = "Judge runs that exist, and train nothing. The first group is the baseline."
@@ -67,9 +67,7 @@ def print_study(study: FinishedStudy, as_json: bool) -> None:
         print_json({**study.results, "report": str(study.report)})
         return
     results = study.typed_results
-    print_sections(
-        [*detail_sections(results), reproduction_section(results), verdict_section(results)], sys.stdout
-    )
+    print_sections(terminal_sections(results), sys.stdout)
     print(f"\nreport  {short(study.report)}")
     if results.trains_its_runs:
         print(f"curves  {program('tensorboard')} --logdir {short(study.folder)}")

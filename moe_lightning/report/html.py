@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jinja2
 
 from moe_lightning.report.latex import latex_table
-from moe_lightning.report.sections import IntervalChart, Section, Table
+from moe_lightning.report.sections import EMPTY_CELL, IntervalChart, Section, Table
 
 PHONE_CHARACTERS = 38  # that fit across a phone in a table
 CHART_MARGIN = 0.03  # of a chart's range, on each side, so that no mark is cut
@@ -19,7 +19,7 @@ def html_page(title: str, sections: Sequence[Section]) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters.update(data_url=data_url, latex=latex_table, is_wide=is_wide, place=place)
-    return environment.get_template("page.html").render(title=title, sections=sections)
+    return environment.get_template("page.html").render(title=title, sections=sections, empty_cell=EMPTY_CELL)
 
 
 def data_url(png: bytes) -> str:

@@ -20,6 +20,13 @@ LEGEND_HANDLE = 7  # the room for a legend's line and its gaps, in characters
 LEGEND_LINE_HEIGHT = 0.21  # inches
 
 
+def wrap_name(text: str, width: int) -> str:
+    """Lines end at a space or after an underscore, where they can."""
+    if len(text) <= width:
+        return text
+    return textwrap.fill(text.replace("_", "_ "), width).replace("_ ", "_")
+
+
 @dataclass(frozen=True)
 class Layout:
     width: float  # inches
@@ -51,7 +58,7 @@ class Layout:
 
     def wrap(self, text: str, panels: int = 1) -> str:
         """Break a title or a label into lines that fit one of so many panels."""
-        return textwrap.fill(text, self.characters // min(panels, self.columns) - LEGEND_HANDLE)
+        return wrap_name(text, self.characters // min(panels, self.columns) - LEGEND_HANDLE)
 
     def legend(self, figure: FigureBase, handles: Sequence[Artist], labels: Sequence[str]) -> None:
         """A legend above the panels, in as many columns as fit. A whole figure grows by its height."""
@@ -63,6 +70,8 @@ class Layout:
 
     def legend_size(self, labels: Sequence[str]) -> tuple[int, float]:
         """Its columns, and its height in inches."""
+        if sum(len(label) + LEGEND_HANDLE for label in labels) <= self.characters:
+            return len(labels), LEGEND_LINE_HEIGHT
         lines = [line for label in labels for line in self.wrap(label).splitlines()]
         columns = max(1, min(len(labels), self.characters // (max(map(len, lines)) + LEGEND_HANDLE)))
         return columns, LEGEND_LINE_HEIGHT * math.ceil(len(lines) / columns)

@@ -1,6 +1,8 @@
 """How reports write numbers."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 SUFFIXES = {"G": 1e9, "M": 1e6, "k": 1e3}
 
@@ -26,6 +28,12 @@ def format_ratio(ratio: float) -> str:
 def format_interval(interval: Sequence[float], pattern: str = ".4f") -> str:
     low, high = interval
     return f"{low:{pattern}} to {high:{pattern}}"
+
+
+def format_setting(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def format_duration(seconds: float) -> str:

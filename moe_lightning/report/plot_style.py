@@ -13,13 +13,14 @@ from matplotlib.ft2font import FT2Font
 
 # Okabe and Ito's palette, whose colours stay distinct for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#7b3294")
+LINES = ("-", "--", "-.")  # each is used with all colours before the next
 BASELINE_COLOUR = "#333333"
 DEFAULT_FONT = "DejaVu Sans"
 LOSS_LABEL = "validation loss (nats per token)"
 
 
 class PlotStyle:
-    """A colour and a label for each name, and the fonts that the labels need.
+    """A colour, a kind of line and a label for each name, and the fonts that the labels need.
 
     A name that no installed font can spell is labelled with `noun` and a number, as in "arm 2".
     """
@@ -29,6 +30,8 @@ class PlotStyle:
         others = [name for name in names if name != baseline]
         self.colours = dict(zip(others, cycle(COLOURS)))
         self.colours[baseline] = BASELINE_COLOUR
+        self.lines = {name: LINES[index // len(COLOURS) % len(LINES)] for index, name in enumerate(others)}
+        self.lines[baseline] = LINES[0]
         self.fonts, missing = find_fonts("".join(names))
         self.labels = {}
         for number, name in enumerate(names, 1):

@@ -28,9 +28,10 @@ def state_verdict(verdict: str, name: str, other: str) -> str:
     return f"Cannot tell {name} from {other}"
 
 
-def state_difference(mean: float, interval: Sequence[float], paired: bool = True) -> str:
+def state_difference(mean: float, interval: Sequence[float], paired: bool = True, unit: str = "") -> str:
     pairing = "" if paired else ", unpaired"
-    return f"{mean:+.4f} (95% interval {format_interval(interval, '+.4f')}{pairing})"
+    figure = f"{mean:+.4f} {unit}".rstrip()
+    return f"{figure} (95% interval {format_interval(interval, '+.4f')}{pairing})"
 
 
 def why_no_verdict_on_time(names: Iterable[str], batch_size: int, width: int) -> str:

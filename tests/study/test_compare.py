@@ -131,7 +131,7 @@ def test_a_finished_study_trains_nothing_and_prints_its_verdict(automatic, base_
     cli.run(["compare", f"--config={base_config}", "--seeds=[3,1]", f"--run_dir={folder}"])
     output = capsys.readouterr().out
     assert written(folder) == before and (folder / "clock.json").read_bytes() == clock
-    assert f"{results['arms']['moe']['difference']['mean']:+.4f} (95% interval" in output
+    assert f"{results['arms']['moe']['difference']['mean']:+.4f} nats per token (95% interval" in output
     assert output.index("Plan") < output.index("0 runs to go") < output.index("Verdict")
 
 

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import math
-import shutil
 import warnings
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -30,6 +29,7 @@ from moe_lightning.study.design.protocol import StudyProtocol
 from moe_lightning.study.judging.gathering import gather
 from moe_lightning.study.judging.outline import plan_study
 from moe_lightning.study.reporting import plots
+from moe_lightning.study.reporting.answer import added_controls
 from moe_lightning.study.reporting.sections import detail_sections, plan_sections, reproduction_section
 from moe_lightning.study.reporting.verdict import verdict_section
 from moe_lightning.study.results import read_results
@@ -122,12 +122,16 @@ class Page(HTMLParser):
 
 def test_an_arm_can_win_on_tokens_and_lose_on_the_clock(found):
     # 4.303 * 0.01 / sqrt(3) = 0.0248
-    assert verdict_section(found).points[:2] == [
-        f"{NAME} wins against dense at equal tokens: -0.5000 (95% interval -0.5248 to -0.4752).",
-        f"{NAME} loses to dense at equal time: +0.5000 (95% interval +0.4752 to +0.5248). Its step costs "
-        "4.000 times dense's (4.000 to 4.000); that range moves the difference by at most 0.0000, so the "
-        "verdict holds.",
-    ]
+    verdict = verdict_section(found)
+    assert verdict.lead == (
+        f"{NAME} wins against dense at equal tokens: the difference in loss is -0.5000 nats per token "
+        f"(95% interval -0.5248 to -0.4752). At equal time {NAME} loses: +0.5000 (95% interval +0.4752 to "
+        "+0.5248); 2 caveats below could undo this."
+    )
+    assert verdict.statements[0] == (
+        f"{NAME} at equal time: Its step takes 4.000 times as long as dense's (4.000 to 4.000), "
+        "and the interval allows for that range."
+    )
 
 
 def test_the_baselines_cost_is_read_between_its_complete_runs(found):
@@ -136,7 +140,7 @@ def test_the_baselines_cost_is_read_between_its_complete_runs(found):
 
 def test_only_the_caveats_that_apply_are_given(found):
     expected = ["up to 2.0 passes", "active parameters differ by +10.0%", "tunes no", "from 1.2000 to 1.5000"]
-    assert verdict_section(found).points[2:] == [f"Caveat: {each}" for each in found.caveats[1::2]]
+    assert verdict_section(found).points == [f"Caveat: {each}" for each in found.caveats[1::2]]
     assert all(part in caveat for part, caveat in zip(expected, found.caveats, strict=True))
 
 
@@ -170,23 +174,19 @@ def test_results_of_format_version_1_still_render():
 )
 def test_the_results_of_a_shipped_study_give_the_differences_that_its_report_states(file):
     results = read_results(file)
-    verdict = " ".join(verdict_section(results).points)
-    for arm in results.challengers.values():
-        assert f"{arm.difference.mean:+.4f}" in verdict
+    verdict = markdown_page("", [verdict_section(results)])
+    for name, arm in results.challengers.items():
+        assert f"{arm.difference.mean:+.4f}" in verdict or name in added_controls(results)
         assert f"{arm.difference.mean:+.4f}" in file.with_name("results.md").read_text()
 
 
 @pytest.mark.browser
-def test_a_browser_shows_names_and_samples_as_text(folder):
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        options = {"executable_path": shutil.which("chromium"), "args": ["--disable-background-networking"]}
-        page = playwright.chromium.launch(**options).new_page()
-        page.goto((folder / "report.html").as_uri())
-        assert page.title() == page.inner_text("h1") == NAME
-        assert page.locator("pre.sample").all_text_contents() == [SAMPLE] * 2
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True]
+def test_a_browser_shows_names_and_samples_as_text(folder, open_page):
+    page = open_page(folder / "report.html")
+    assert page.title() == page.inner_text("h1") == NAME
+    assert page.locator(".estimate .words b").all_text_contents() == [NAME] * 2
+    assert page.locator("pre.sample").all_text_contents() == [SAMPLE] * 2
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True]
 
 
 def pause(run):
@@ -214,11 +214,11 @@ def test_steps_that_leave_the_card_idle_get_no_verdict_on_time(tmp_path, idle):
     runs, results = finished(tmp_path, "moe", figures=figures)
     assert not (tmp_path / "budgets").exists()
     assert results.arms["moe"].at_equal_time is None
-    on_tokens, on_time = verdict_section(results).points[:2]
-    assert on_tokens.startswith("moe wins against dense at equal tokens")
-    assert on_time.startswith(
-        f"moe against dense at equal time: no verdict. The steps of {idle} are so small"
-    )
+    verdict = verdict_section(results)
+    assert verdict.lead.startswith("moe wins against dense at equal tokens")
+    assert "At equal time there is no verdict, because the steps leave the GPU idle" in verdict.lead
+    on_time = verdict.statements[0]
+    assert on_time.startswith(f"moe at equal time: The steps of {idle} are so small")
     assert on_time.endswith("A batch size of about 512 would fill it, or a width of about 384.")
     plan = plan_study(runs, measure_paces(runs, NoLauncher()), slots=1, job=None)
     assert plan.runs_left == 0
@@ -255,8 +255,10 @@ def test_a_verdict_that_the_prices_interval_would_undo_is_withdrawn(tmp_path):
     difference = found.arms["moe"].at_equal_time.difference
     assert difference.interval == pytest.approx([0.1752, 0.2248], abs=1e-4)
     assert difference.interval_with_price == pytest.approx([-0.3248, 0.7248], abs=1e-4)
-    on_time = verdict_section(found).points[1]
-    assert on_time.startswith("Cannot tell") and "seeds" not in on_time
+    verdict = verdict_section(found)
+    assert "At equal time it is too close to tell: +0.2000 (95% interval -0.3248 to +0.7248)" in verdict.lead
+    on_time = verdict.statements[0]
+    assert "seeds" not in on_time
     assert (
         "too uncertain: 2.000 to 8.000 times dense's, which moves the difference by up to 0.5000" in on_time
     )
@@ -264,7 +266,7 @@ def test_a_verdict_that_the_prices_interval_would_undo_is_withdrawn(tmp_path):
 
 def test_a_wide_interval_in_one_panel_leaves_the_others_axis_alone(found):
     matched = found.arms[NAME].at_equal_time
-    wide = replace(matched, difference=replace(matched.difference, interval=(-50, 50)))
+    wide = replace(matched, difference=replace(matched.difference, interval_with_price=(-50, 50)))
     tokens, time = (
         plots.overview(with_arm(found, NAME, at_equal_time=wide), plots.style_for(found)).subfigs[1].axes
     )

@@ -1,23 +1,19 @@
 """A study's plan and results as sections of a report."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from moe_lightning.report.caveats import caveat_sections
 from moe_lightning.report.numbers import format_count, format_duration, format_interval, format_optional
-from moe_lightning.report.sections import EMPTY_CELL, Picture, Row, Section, Table, make_table
+from moe_lightning.report.sections import Picture, Row, Section, make_table
 from moe_lightning.report.wording import counted, join_names
 from moe_lightning.study.caveats import before_training, idle_card
-from moe_lightning.study.design.search import Search
+from moe_lightning.study.reporting.comparisons import deciding_interval
+from moe_lightning.study.reporting.tuning import learning_rates, search_trials
 from moe_lightning.study.results import (
     ArmOutline,
-    ArmResults,
     Difference,
     StudyPlan,
     StudyResults,
-    TrialResult,
-    have_same_tokens,
 )
 
 MEBIBYTE = 2**20
@@ -78,7 +74,9 @@ def size_cells(arm: ArmOutline, experts_per_token: float | None = None) -> Row:
 
 def detail_sections(results: StudyResults, search_plots: Sequence[Picture] = ()) -> list[Section]:
     """The figures behind the verdict."""
-    sections = [at_equal_tokens(results)]
+    sections = [at_equal_training(results)]
+    if any(arm.at_equal_flops for arm in results.arms.values()):
+        sections.append(at_equal_flops(results))
     if any(arm.at_equal_time for arm in results.arms.values()):
         sections.append(at_equal_time(results))
     if any(arm.price for arm in results.arms.values()):
@@ -99,25 +97,45 @@ def difference_cells(difference: Difference) -> Row:
     cells: dict[str, str | None] = {"difference": None, "95% interval": None, "verdict": difference.verdict}
     if difference.verdict != "baseline":
         cells["difference"] = format_optional(difference.mean, "{:+.4f}")
-        if difference.interval:
-            cells["95% interval"] = format_interval(difference.interval, "+.4f")
+        if interval := deciding_interval(difference):
+            cells["95% interval"] = format_interval(interval, "+.4f")
     return cells
 
 
-def at_equal_tokens(results: StudyResults) -> Section:
+def at_equal_training(results: StudyResults) -> Section:
+    is_equal = all(results.have_same_training(name, results.baseline) for name in results.arms)
+    in_bytes = results.measure == "bytes"
     rows = [
         {
             "arm": name,
             "loss": format_optional(arm.val_loss, "{:.4f}"),
-            "bits/byte": format_optional(arm.val_bits_per_byte, "{:.4f}"),
+            "bits/byte": None if in_bytes else format_optional(arm.val_bits_per_byte, "{:.4f}"),
+            results.measure: None if is_equal else format_count(results.amount(name)),
             **difference_cells(arm.difference),
         }
         for name, arm in results.arms.items()
     ]
     heading = "At the end of each arm's run"
-    if have_same_tokens(*results.arms.values()):
-        heading = f"At equal tokens ({format_count(results.arms[results.baseline].tokens)})"
-    return Section(heading, table=make_table(rows, ["verdict"]))
+    if is_equal:
+        heading = f"At equal {results.measure} ({format_count(results.amount(results.baseline))})"
+    note = f"Mean validation loss in {results.unit}, and its difference from that of {results.baseline}."
+    return Section(heading, table=make_table(rows, ["verdict"]), note=note)
+
+
+def at_equal_flops(results: StudyResults) -> Section:
+    rows = [
+        {
+            "arm": name,
+            "FLOPs": f"{arm.tokens * arm.flops_per_token:.3g}",
+            "baseline steps": format_optional(arm.at_equal_flops.steps, "{:,.0f}"),
+            "baseline loss": format_optional(arm.at_equal_flops.val_loss, "{:.4f}"),
+            **difference_cells(arm.at_equal_flops.difference),
+        }
+        for name, arm in results.arms.items()
+        if arm.at_equal_flops
+    ]
+    note = f"{results.baseline} was trained again, with a whole schedule of as many FLOPs as each arm's."
+    return Section("At equal FLOPs", table=make_table(rows, ["verdict"]), note=note)
 
 
 def at_equal_time(results: StudyResults) -> Section:
@@ -134,6 +152,11 @@ def at_equal_time(results: StudyResults) -> Section:
         if arm.at_equal_time
     ]
     note = f"{results.baseline} was trained again, with a whole schedule that fits into each arm's time."
+    if any(
+        arm.at_equal_time and arm.at_equal_time.difference.interval_with_price
+        for arm in results.arms.values()
+    ):
+        note += " The interval allows for the seeds, and for the error in timing a step."
     return Section("At equal wall time", table=make_table(rows, ["verdict"]), note=note)
 
 
@@ -141,7 +164,7 @@ def step_prices(results: StudyResults) -> Section:
     rows = [
         {
             "arm": name,
-            "ms": f"{1000 * arm.price.seconds:,.1f}",
+            "milliseconds": f"{1000 * arm.price.seconds:,.1f}",
             "ratio": f"{arm.price.ratio:.3f}",
             "95% interval": None if name == results.baseline else format_interval(arm.price.interval, ".3f"),
             "rounds": str(arm.price.rounds),
@@ -151,7 +174,8 @@ def step_prices(results: StudyResults) -> Section:
         if arm.price
     ]
     note = (
-        "A price is the time of one training step, measured at the end of a run. "
+        "The time of one training step, at the end of a run. "
+        f"The ratio is to {results.baseline}'s, and the interval is that of the ratio. "
         "All seconds in this report are steps times these prices."
     )
     return Section("The price of a step", table=make_table(rows), note=note)
@@ -161,7 +185,7 @@ def baseline_needs(results: StudyResults) -> Section:
     rows = [
         {
             "arm": name,
-            "tokens": f"{arm.baseline_needs.tokens:.2f}×",
+            results.measure: f"{arm.baseline_needs.tokens:.2f}×",
             "FLOPs": f"{arm.baseline_needs.flops:.2f}×",
             "seconds": format_optional(arm.baseline_needs.seconds, "{:.2f}×"),
         }
@@ -174,8 +198,8 @@ def baseline_needs(results: StudyResults) -> Section:
     outside = [name for name, arm in results.challengers.items() if arm.baseline_needs is None]
     if outside:
         notes.append(
-            f"The runs of {results.baseline} do not bracket the loss of {join_names(outside)}, "
-            "and nothing is extrapolated. --budgets=[0.5,2] adds shorter and longer ones."
+            f"Not known for {join_names(outside)}, because that takes one run of {results.baseline} with a "
+            "higher loss and one with a lower. --budgets=[0.5,2] adds shorter and longer ones."
         )
     heading = f"What {results.baseline} needs to reach an arm's loss"
     return Section(heading, table=make_table(rows), note=" ".join(notes))
@@ -189,8 +213,9 @@ def parameters(results: StudyResults) -> Section:
         if arm.varies_experts:
             experts_per_token = arm.experts_per_token
             note = "Active parameters and FLOPs follow the experts per token on the validation set."
-        rows.append({"arm": name, **size_cells(arm, experts_per_token)})
-    return Section("Parameters", table=make_table(rows, ["model"]), note=note)
+        tokenizer = arm.tokenizer if results.measure == "bytes" else None
+        rows.append({"arm": name, "tokenizer": tokenizer, **size_cells(arm, experts_per_token)})
+    return Section("Parameters", table=make_table(rows, ["tokenizer", "model"]), note=note)
 
 
 def training(results: StudyResults) -> Section:
@@ -205,8 +230,7 @@ def training(results: StudyResults) -> Section:
         }
         for name, arm in results.arms.items()
     ]
-    note = "Means over the seeds. The rate is muon_lr under Muon, and otherwise lr."
-    return Section("Training", table=make_table(rows), note=note)
+    return Section("Training", table=make_table(rows), note="Means over the seeds.")
 
 
 def device_use(results: StudyResults) -> Section:
@@ -227,59 +251,6 @@ def device_use(results: StudyResults) -> Section:
             "Both are means over the runs as they trained, so other work on the machine lowers them."
         )
     return Section("Use of the device", table=make_table(rows, ["back end", "precision"]), note=note)
-
-
-def tuning_note(results: StudyResults) -> str:
-    return f"Validation loss with seeds {results.tuning_seeds}, which are not among those reported."
-
-
-def trial_cell(arm: ArmResults, trial: TrialResult) -> str:
-    if trial.val_loss is None:
-        return "diverged"
-    mark = " (best)" if trial.trial == arm.best_trial else ""
-    return f"{trial.val_loss:.4f}{mark}"
-
-
-def learning_rates(results: StudyResults) -> Section:
-    header = ["arm", *(f"{rate:g}" for rate in results.learning_rates)]
-    rows = [[name, *(trial_cell(arm, trial) for trial in arm.tuning)] for name, arm in results.arms.items()]
-    return Section("Learning rates", table=Table(header, rows), note=tuning_note(results))
-
-
-def search_trials(results: StudyResults, search: Search, plots: Sequence[Picture]) -> Section:
-    rows = []
-    for index, name in enumerate(search.trials):
-        trials = [arm.tuning[index] for arm in results.arms.values()]
-        values = [values_cell(trials, key) for key in search.settings]
-        losses = [trial_cell(arm, arm.tuning[index]) for arm in results.arms.values()]
-        rows.append([name, *values, *losses])
-    points = []
-    for name, arm in results.arms.items():
-        used = {key for trial in arm.tuning for key in trial.settings}
-        lacking = [key for key in search.settings if key not in used]
-        if lacking:
-            points.append(f"{name} has no {join_names(lacking)}, so its trials leave that out.")
-    table = Table(["trial", *short_names(search.settings).values(), *results.arms], rows)
-    return Section("Search", table=table, points=points, pictures=list(plots), note=tuning_note(results))
-
-
-def values_cell(trials: Iterable[TrialResult], key: str) -> str:
-    """The arms differ in a setting only in the trial of their own values."""
-    values = [format_setting(trial.settings[key]) for trial in trials if key in trial.settings]
-    return " / ".join(dict.fromkeys(values)) or EMPTY_CELL
-
-
-def short_names(keys: Iterable[str]) -> dict[str, str]:
-    """The last part of each setting's name, where that tells the settings apart."""
-    last_parts = {key: key.rpartition(".")[2] for key in keys}
-    taken = list(last_parts.values())
-    return {key: last if taken.count(last) == 1 else key for key, last in last_parts.items()}
-
-
-def format_setting(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:g}"
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def reproduction_section(results: StudyResults) -> Section:

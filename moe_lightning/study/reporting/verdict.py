@@ -1,82 +1,101 @@
-"""A study's verdict, in sentences."""
+"""A study's verdict: the answer, and under it each comparison with the interval that decides it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from moe_lightning.report.numbers import format_interval
-from moe_lightning.report.sections import Section
-from moe_lightning.report.verdicts import state_difference, state_verdict
+from moe_lightning.report.sections import Estimate, IntervalChart, Section
 from moe_lightning.report.wording import counted
-from moe_lightning.study.caveats import doubt_about_time, idle_card
-from moe_lightning.study.judging.statistics import MAX_SEEDS
-from moe_lightning.study.results import Difference, StepPrice, StudyResults, have_same_tokens
+from moe_lightning.study.reporting.answer import (
+    added_controls,
+    answer,
+    figures,
+    state_in_full,
+    subjects,
+    why_no_verdict,
+)
+from moe_lightning.study.reporting.arms import meanings_of_twins
+from moe_lightning.study.reporting.comparisons import (
+    AT_EQUAL_TIME,
+    Comparison,
+    on_flops,
+    on_time,
+    on_training,
+    with_total_twins,
+)
+from moe_lightning.study.results import StudyResults
+from moe_lightning.study.why.wording import why_sentences
+
+# A few seeds say little about the spread, so a number of seeds beyond this many times theirs is not named.
+SEEDS_REACH = 10
 
 
 def verdict_section(results: StudyResults) -> Section:
-    points = [sentence for name in results.challengers for sentence in sentences_on(results, name)]
-    points += [f"Caveat: {caveat}" for caveat in results.decisive_caveats]
+    charts: dict[str, list[Estimate]] = defaultdict(list)
+    training = on_training(results)
+    for each in (*training, *on_flops(results), *on_time(results), *with_total_twins(results)):
+        if each.name in added_controls(results):
+            continue
+        remarks = list(remarks_on(each, results))
+        if each in training and (differs := results.what_differs(each.name)):
+            remarks.insert(0, differs)
+        title = f"Loss minus that of {each.other}, {each.condition}"
+        charts[title].append(estimate_of(each, " ".join(remarks), results))
 
-    note = "Validation loss minus that of the other arm, in nats per token"
+    note = f"Each figure is an arm's validation loss minus the other's, in {results.unit}"
     if all(arm.difference.paired for arm in results.arms.values()):
         note += f", paired over {counted(len(results.seeds), 'seed')}"
     note += ". Below zero is better."
     if len(results.caveats) > len(results.decisive_caveats):
         note += " Read it with the caveats."
-    return Section("Verdict", points=points, note=note, highlighted=True)
-
-
-def sentences_on(results: StudyResults, name: str) -> Iterator[str]:
-    arm = results.arms[name]
-    yield on_tokens(results, name, results.baseline, arm.difference)
-    if arm.equal_time:
-        yield on_time(results, name)
-    if arm.against_total_twin:
-        yield on_tokens(results, name, arm.against_total_twin.arm, arm.against_total_twin.difference)
-
-
-def on_tokens(results: StudyResults, name: str, other: str, difference: Difference) -> str:
-    is_equal = have_same_tokens(results.arms[name], results.arms[other])
-    return comparison(name, other, "at equal tokens" if is_equal else "on unequal tokens", difference)
-
-
-def on_time(results: StudyResults, name: str) -> str:
-    arm = results.arms[name]
-    if reason := idle_card(results, [name]):
-        return f"{name} against {results.baseline} at equal time: no verdict. {reason}"
-    if arm.at_equal_time is None:
-        return comparison(name, results.baseline, "at equal time", Difference(None, None, "diverged"))
-    difference = arm.at_equal_time.difference
-    doubt = doubt_about_time(results, name)
-    sentence = comparison(name, results.baseline, "at equal time", difference, doubt)
-    if arm.price and not doubt:
-        sentence += f" {on_price(arm.price, difference, results.baseline)}"
-    return sentence
-
-
-def comparison(
-    name: str, other: str, condition: str, difference: Difference, doubt: str | None = None
-) -> str:
-    """`doubt` is a fault that more seeds would not mend, so it replaces the advice on seeds."""
-    if difference.mean is None:
-        return f"{name} against {other} {condition}: no verdict, because a run diverged."
-    if difference.interval is None:
-        return f"{name} against {other} {condition}: {difference.mean:+.4f}, but one seed gives no verdict."
-    figures = state_difference(difference.mean, difference.interval, difference.paired)
-    sentence = f"{state_verdict(difference.verdict, name, other)} {condition}: {figures}."
-    if doubt:
-        return f"{sentence} {doubt}"
-    if difference.verdict != "cannot tell":
-        return sentence
-    if difference.seeds_to_settle:
-        return f"{sentence} About {difference.seeds_to_settle} seeds would settle it."
-    return f"{sentence} Even {MAX_SEEDS:,} seeds would not settle it."
-
-
-def on_price(price: StepPrice, difference: Difference, baseline: str) -> str:
-    sentence = (
-        f"Its step costs {price.ratio:.3f} times {baseline}'s ({format_interval(price.interval, '.3f')})"
+    return Section(
+        "Verdict",
+        lead=answer(results),
+        charts=[IntervalChart(title, rows, "lower loss", "higher loss") for title, rows in charts.items()],
+        points=[*(f"Caveat: {caveat}" for caveat in results.decisive_caveats), *why_sentences(results)],
+        note=note,
+        terms=meanings_of_twins(results),
+        highlighted=True,
     )
-    if difference.price_moves_by is not None:
-        sentence += f"; that range moves the difference by at most {difference.price_moves_by:.4f}"
-        if difference.verdict != "cannot tell":
-            sentence += ", so the verdict holds"
-    return f"{sentence}."
+
+
+def estimate_of(comparison: Comparison, remark: str, results: StudyResults) -> Estimate:
+    mean = comparison.difference.mean
+    if mean is None:
+        words = f"no verdict: {why_no_verdict(comparison)}"
+    elif comparison.interval is None:
+        words = f"no verdict from one seed: {figures(comparison)}"
+    else:
+        words = f"{comparison.outcome}: {mean:+.4f} ({format_interval(comparison.interval, '+.4f')})"
+
+    sentence = f"{state_in_full(comparison)}. {remark}".rstrip()
+    is_in_answer = subjects(results) == [comparison.name] and comparison.other == results.baseline
+    if is_in_answer:
+        sentence = f"{comparison.name} {comparison.condition}: {remark}" if remark else ""
+    return Estimate(comparison.name, mean, comparison.interval, words, comparison.by_seed, remark, sentence)
+
+
+def remarks_on(comparison: Comparison, results: StudyResults) -> Iterator[str]:
+    if fault := comparison.refusal or comparison.doubt:
+        yield fault
+        return
+    if comparison.outcome == "cannot tell":
+        yield on_more_seeds(comparison)
+    price = results.arms[comparison.name].price
+    if price and comparison.difference.mean is not None and comparison.condition == AT_EQUAL_TIME:
+        allowance = (
+            ", and the interval allows for that range" if comparison.difference.interval_with_price else ""
+        )
+        yield (
+            f"Its step takes {price.ratio:.3f} times as long as {comparison.other}'s "
+            f"({format_interval(price.interval, '.3f')}){allowance}."
+        )
+
+
+def on_more_seeds(comparison: Comparison) -> str:
+    if not any(comparison.by_seed):
+        return "The losses are the same on every seed."
+    needed = comparison.difference.seeds_to_settle
+    if needed and needed <= SEEDS_REACH * len(comparison.by_seed):
+        return f"If the difference and its spread are as measured, about {needed} seeds would settle it."
+    return "More seeds would narrow the interval, but these are too few to say how many would settle it."

@@ -22,6 +22,7 @@ RESERVED_NAMES = (
     "results.json",
     "results.md",
     "report.html",
+    "tables.tex",
     "plot.png",
     "plot.pdf",
     "search.png",
