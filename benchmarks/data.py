@@ -146,12 +146,12 @@ def loader(folder: Path, args: argparse.Namespace) -> None:
     from moe_lightning.data.datamodule import CorpusDataModule
 
     run = folder / "run"
-    fit = "fit", "--config=quickstart", f"--run_dir={run}", "--trainer.max_steps=40"
+    fit = "fit", "--config=characters", f"--run_dir={run}", "--trainer.max_steps=40"
     measure(folder, "-m", "moe_lightning", *fit)
     summary = json.loads((run / "summary.json").read_bytes())
     config = yaml.safe_load((run / "config.yaml").read_bytes())
     step = summary["train_seconds"] / summary["steps"]
-    print(f"quickstart step  {1000 * step:7.2f} ms")
+    print(f"training step    {1000 * step:7.2f} ms")
     os.environ["MOE_LIGHTNING_CACHE"] = str(folder / "cache")
     for name, changes in {"store": {}, "stream, byte": {"stream": True, "tokenizer": "byte"}}.items():
         data = CorpusDataModule(**{**config["data"], **changes})
@@ -165,7 +165,7 @@ def loader(folder: Path, args: argparse.Namespace) -> None:
 
 
 def mask(folder: Path, args: argparse.Namespace) -> None:
-    """A forward and backward pass of the quickstart's shape, with and without `document_ids` in turns."""
+    """A forward and backward pass in the shape of `characters`, with and without `document_ids` in turns."""
     import torch
 
     from moe_lightning import Architecture, CausalLM, MoEConfig

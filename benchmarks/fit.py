@@ -24,7 +24,7 @@ from moe_lightning import LanguageModelModule
 from moe_lightning.balancers.ensemble import Balancing
 from moe_lightning.training.optim.building import build_optimizer
 
-FIT = [sys.executable, "-m", "moe_lightning", "fit", "--config=quickstart", *sys.argv[1:]]
+FIT = [sys.executable, "-m", "moe_lightning", "fit", "--config=characters", *sys.argv[1:]]
 
 
 class BareLoop(Callback):

@@ -111,7 +111,7 @@ def continued(options: Options) -> Iterator[Finding]:
     steps = 2 if options.small else 60
     for optimizer in ("muon", "adamw"):
         flags = options.flags(
-            "--config=quickstart",
+            "--config=characters",
             f"--model.optim.name={optimizer}",
             "--model.optim.lr=0.003",
             "--model.optim.schedule=constant",  # so that the length of the first attempt changes no rate
@@ -218,7 +218,7 @@ def bench(options: Options) -> Iterator[Finding]:
 
 
 def compare(options: Options) -> Iterator[Finding]:
-    flags = options.flags("--config=quickstart", "--trainer.max_steps=100")
+    flags = options.flags("--config=characters", "--trainer.max_steps=100")
     seeds = "[0]" if options.small else "[0,1]"
     yield printed_json("compare", *flags, f"--seeds={seeds}", f"--run_dir={options.scratch / 'study'}")
 

@@ -1,4 +1,4 @@
-"""What the lookup table's size costs: training steps of the quickstart's model, taken in turns.
+"""What the lookup table's size costs: training steps of the model of `characters`, taken in turns.
 
 It measures CPU time. The tokens are random, so nearly each reads a row of its own, which is the worst case.
 
@@ -45,7 +45,7 @@ def stepper(config, rows):
 
 def main():
     keep_freed_memory()
-    config = RunSetup.from_argv(["--config", "quickstart"]).config
+    config = RunSetup.from_argv(["--config", "characters"]).config
     steps = {rows: stepper(config, rows) for rows in ROWS}
     seconds = {rows: [] for rows in ROWS}
     for _ in range(WARM_UP + STEPS):

@@ -32,7 +32,7 @@ if __name__ == "__main__":
             setattr(callback, name, timed(getattr(callback, name)))
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
-        cli.main(["fit", "--config=quickstart", f"--run_dir={scratch}/run", *sys.argv[1:]])
+        cli.main(["fit", "--config=characters", f"--run_dir={scratch}/run", *sys.argv[1:]])
         whole = time.perf_counter() - start
     spent = sum(hook_seconds)
     print(f"probe and diagnoses: {spent:.2f} s of {whole:.1f} s, or {spent / whole:.1%}")

@@ -20,7 +20,7 @@ CPU_SHAPES = [
     "256,512,8,2",
     "128,64,32,4",
     "256,128,64,8",
-    "64,128,8,2,2,216,32,128",  # the quickstart's size; the rest have vocabularies of a realistic size
+    "64,128,8,2,2,216,32,128",  # the size of `characters`; the rest have vocabularies of a realistic size
     "256,128,64,8,4,8192,8,256",
     "512,256,32,4,4,16384,4,512",
     "768,1024,8,2,2,32000,2,512",
