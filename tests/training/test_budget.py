@@ -1,5 +1,7 @@
 """`fit --budget` turns a time into a number of steps."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 
@@ -16,9 +18,12 @@ def flags(small_flags):
     return [flag for flag in small_flags if "max_steps" not in flag]
 
 
-def test_a_budget_becomes_steps_that_the_same_command_keeps(flags, tmp_path, monkeypatch):
-    assert budget.steps_within(60, [5.0, 5.5, 6.0, 6.25, 6.5, 6.75]) == 3 + 54 * 4
+def test_the_slow_first_steps_of_a_trial_do_not_count():
+    assert budget.steps_within(60, list(accumulate([5, 0.5, 0.5] + [0.25] * 3))) == 240
+    assert budget.steps_within(60, list(accumulate([5] + [0.5] * 5 + [0.25] * 12))) == 240
 
+
+def test_a_budget_becomes_steps_that_the_same_command_keeps(flags, tmp_path, monkeypatch):
     trials = []
     monkeypatch.setattr(budget, "SHORTEST_TRIAL", 0)
     monkeypatch.setattr(budget, "steps_within", lambda seconds, ends: trials.append(ends) or 7)

@@ -1,8 +1,6 @@
 """`fit --budget`: turns a time into a number of steps, before training, so that the schedule is whole."""
 
-import statistics
 from contextlib import nullcontext
-from itertools import pairwise
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -61,10 +59,14 @@ def within_budget(setup: RunSetup, budget: object, may_start_processes: bool = F
 
 
 def steps_within(seconds: float, step_ends: list[float]) -> int:
-    """`step_ends` is the training time at the end of each step of a trial."""
-    steady = step_ends[WARM_UP_STEPS - 1 :]
-    step_seconds = statistics.mean(end - start for start, end in pairwise(steady))
-    steps = WARM_UP_STEPS + round((seconds - steady[0]) / step_seconds)
+    """`step_ends` is the training time at the end of each step of a trial.
+
+    A new process goes on speeding up for some steps after the warm-up. The run follows the trial in the same
+    process and so starts warm, which is why the trial's first third does not count.
+    """
+    steady = step_ends[max(WARM_UP_STEPS, len(step_ends) // 3) - 1 :]
+    step_seconds = (steady[-1] - steady[0]) / (len(steady) - 1)
+    steps = round(seconds / step_seconds)
     require(
         steps > WARM_UP_STEPS,
         f"a step takes {step_seconds:.2g} s, so --budget leaves next to none. Give it more time",
