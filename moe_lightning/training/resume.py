@@ -1,12 +1,9 @@
 """What the module adds to a Trainer's checkpoint, and how training goes on from one."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -25,7 +22,7 @@ from moe_lightning.runs.checkpoint.read import OTHER_OUTPUTS
 from moe_lightning.runs.record import Identity, ModelIdentity, RunRecord, describe, differences
 from moe_lightning.training.lightning import compat
 from moe_lightning.training.lightning.stopping import stop_reason
-from moe_lightning.training.lightning.strategies import Sharded, reshard
+from moe_lightning.training.lightning.strategies import Sharded, between_steps
 from moe_lightning.training.optim.state import ANEW, restore_optimizer
 from moe_lightning.training.parts import ModuleParts
 
@@ -43,7 +40,7 @@ def add_to_checkpoint(checkpoint: dict[str, Any], module: ModuleParts) -> None:
     progress = run.progress(data_cursor, stop_reason(trainer))
     record = run.record or run.describe(trainer)
     tokenizer = run.tokenizer.to_dict() if run.tokenizer else None
-    with _eagerly(module):
+    with between_steps(module.trainer, module.model, module.run_state.config.compile):
         outputs = record_outputs(module.model, _averaged_weights(checkpoint), _gathers_16_bits(trainer))
     training_step = module.model.training_step
     checkpoint.update(header(record, run.config.arch, tokenizer, training_step, progress, outputs))
@@ -80,15 +77,6 @@ def _own_balancer_state(saved: Checkpoint, trainer: Trainer) -> dict[str, Any]:
             f"continue with {trainer.world_size}. Use {len(states)}, or {ANEW}"
         )
     return states[trainer.global_rank]
-
-
-@contextmanager
-def _eagerly(module: ModuleParts) -> Iterator[None]:
-    """For one forward pass between steps, which is not worth compiling and has no backward pass."""
-    is_compiled = module.run_state.config.compile
-    with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
-        yield
-    reshard(module.trainer, module.model)
 
 
 def _averaged_weights(checkpoint: dict[str, Any]) -> Weights:
@@ -165,7 +153,7 @@ def check_outputs(module: ModuleParts) -> None:
     override = f"--allow {OTHER_OUTPUTS}" if run.planned else "module.strict_loading = False"
     cure = f"Use the code that it trained with, or go on as it is now with {override}"
     averaged = _averaged_weights(saved.contents)
-    with _eagerly(module):
+    with between_steps(module.trainer, module.model, module.run_state.config.compile):
         saved.check_outputs(module.model, cure, averaged, _gathers_16_bits(trainer))
 
 

@@ -1,14 +1,13 @@
 """A short sample of what a model in training writes."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 
 import torch
 
 from moe_lightning.data.tokenize.marks import IGNORED_TARGET
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.model.generation import generate
-from moe_lightning.training.lightning.strategies import reshard
+from moe_lightning.training.lightning.strategies import between_steps
 from moe_lightning.training.module import LanguageModelModule
 
 PROMPT_TOKENS = 12
@@ -32,11 +31,10 @@ def sample_text(module: LanguageModelModule, prompt: list[int], new_tokens: int)
     """
     tokenizer = module.tokenizer
     assert tokenizer is not None
-    with torch.compiler.set_stance("force_eager") if module.run_state.config.compile else nullcontext():
+    with between_steps(module.trainer, module.model, module.run_state.config.compile):
         (new,) = generate(
             module.model, [prompt], new_tokens, temperature=0.8, seed=0, vocab_size=tokenizer.vocab_size
         )
-    reshard(module.trainer, module.model)
     if tokenizer.chat_template is not None:  # the end-of-text token may be the marker that closes each turn
         return tokenizer.decode(prompt + new)
     return show_document_ends(tokenizer, prompt + new)

@@ -5,6 +5,8 @@ import ipaddress
 import os
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +94,14 @@ def reshard(trainer: Trainer, model: CausalLM) -> None:
     """FSDP keeps the embeddings and the head whole after a forward pass, for a backward pass to come."""
     if isinstance(trainer.strategy, Sharded):
         model.reshard()  # type: ignore[operator]
+
+
+@contextmanager
+def between_steps(trainer: Trainer, model: CausalLM, is_compiled: bool) -> Iterator[None]:
+    """For forward passes outside training, which are not worth compiling and have no backward pass."""
+    with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
+        yield
+    reshard(trainer, model)
 
 
 def runs_the_model(trainer: Trainer) -> bool:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from moe_lightning.devices.cards import is_before_ampere
 from moe_lightning.kernels.fast_path import HasFastPaths, fast_path
 from moe_lightning.kernels.muon import fast_muon
 from moe_lightning.shards import local, local_rows, whole
+from moe_lightning.training.optim.adamw import adamw_step, new_adamw_state
 from moe_lightning.training.optim.rows import BY_ROWS, update_rows
 
 
@@ -73,28 +73,14 @@ class MuonWithAdamW(HasFastPaths, torch.optim.Optimizer):
         return loss
 
     def _adamw(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
-        states = [self.state[parameter] for parameter in parameters]
-        for parameter, state in zip(parameters, states, strict=True):
+        states = []
+        for parameter in parameters:
+            state = self.state[parameter]
             if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-                state["exp_avg"] = torch.zeros_like(parameter)
-                state["exp_avg_sq"] = torch.zeros_like(parameter)
-        adamw(
-            params=[local(parameter) for parameter in parameters],
-            grads=[local(parameter.grad) for parameter in parameters],
-            exp_avgs=[local(state["exp_avg"]) for state in states],
-            exp_avg_sqs=[local(state["exp_avg_sq"]) for state in states],
-            max_exp_avg_sqs=[],
-            state_steps=[state["step"] for state in states],
-            fused=True,
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            maximize=False,
-        )
+                state.update(new_adamw_state(parameter))
+            states.append({name: local(tensor) for name, tensor in state.items()})
+        weights = [local(parameter) for parameter in parameters]
+        adamw_step(group, weights, [local(parameter.grad) for parameter in parameters], states)
 
     def orthogonal_steps(self, directions: Tensor) -> Tensor:
         """[n, out, in] -> [n, out, in]"""

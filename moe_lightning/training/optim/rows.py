@@ -10,10 +10,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.adamw import adamw
 
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.parallel.collectives import is_distributed, sum_over_processes
+from moe_lightning.training.optim.adamw import adamw_step, new_adamw_state
 
 BY_ROWS = "by_rows"  # true in the optimiser's group for tables
 SPARSE_DEVICES = ("cpu", "cuda")  # elsewhere the gradient is dense, which is slower and gives the same
@@ -74,28 +74,11 @@ def update_rows(group: dict[str, Any], weight: Tensor, state: dict[str, Tensor])
     """AdamW on the rows that have a gradient. The others keep their weights and their moments."""
     assert weight.grad is not None
     if not state:
-        state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
-        state["exp_avg"] = torch.zeros_like(weight)
-        state["exp_avg_sq"] = torch.zeros_like(weight)
+        state.update(new_adamw_state(weight))
     rows, gradient = _rows_with_gradient(weight.grad)
     wholes = (weight, state["exp_avg"], state["exp_avg_sq"])
     values, exp_avg, exp_avg_sq = (whole.index_select(0, rows) for whole in wholes)
-    adamw(
-        [values],
-        [gradient],
-        [exp_avg],
-        [exp_avg_sq],
-        [],
-        [state["step"]],
-        fused=True,
-        amsgrad=False,
-        beta1=group["betas"][0],
-        beta2=group["betas"][1],
-        lr=group["lr"],
-        weight_decay=group["weight_decay"],
-        eps=group["eps"],
-        maximize=False,
-    )
+    adamw_step(group, [values], [gradient], [state | {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}])
     for whole, updated in zip(wholes, (values, exp_avg, exp_avg_sq), strict=True):
         whole.index_copy_(0, rows, updated)
 
