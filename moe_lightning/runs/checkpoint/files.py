@@ -16,6 +16,8 @@ from moe_lightning.errors import UserError
 from moe_lightning.runs.checkpoint.format import INDEX, OPTIMIZER_KEYS
 from moe_lightning.runs.folder import RunFolder
 
+_verified: set[tuple[int, ...]] = set()  # the versions of the files whose tensors this process has checked
+
 
 def find_checkpoint(run: str | Path) -> Path:
     """`run` is a checkpoint, whole or sharded, or a run folder, which stands for its last checkpoint."""
@@ -36,17 +38,29 @@ def read_contents(path: Path) -> dict[str, Any]:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """Tensors are memory-mapped. All is checked but the optimiser's tensors, which are not read at all."""
+    """Tensors are memory-mapped. All is checked but the optimiser's tensors, which are not read at all.
+
+    Continuing a run opens its checkpoint several times, so an unchanged file's tensors are checked only once.
+    """
     with explained_failure(path):
+        version = _version_of(path)
         with zipfile.ZipFile(path) as archive:
             for entry in archive.infolist():
                 is_tensor = Path(entry.filename).parent.name == "data" and entry.filename.count("/") >= 2
                 if not is_tensor:
                     archive.read(entry)  # reading an entry checks it
         contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    if isinstance(contents, dict):
+        is_verified = version in _verified and version == _version_of(path)
+    if isinstance(contents, dict) and not is_verified:
         verify(path, [value for key, value in contents.items() if key not in OPTIMIZER_KEYS])
+        _verified.add(version)
     return contents
+
+
+def _version_of(path: Path) -> tuple[int, ...]:
+    """This changes when the file is written to or replaced."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def verify(path: Path, contents: object) -> None:
