@@ -9,7 +9,7 @@ from moe_lightning.data.locations import locate
 from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.data.vocabulary import names_tokenizer, ready_tokenizer, tokenizer_to_keep
-from moe_lightning.errors import UserError
+from moe_lightning.errors import UserError, require
 from moe_lightning.runs.checkpoint import Checkpoint
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.runs.record import RunRecord
@@ -76,6 +76,18 @@ def with_split_of_start(arguments: Arguments, start: Checkpoint | None) -> Argum
     if not is_same_source or any(is_set(given, f"data.{key}") for key in HOLDING_OUT):
         return arguments
     return replace(arguments, kept=merged([{"data": {key: own[key] for key in HOLDING_OUT}}, arguments.kept]))
+
+
+def check_source_is_named(arguments: Arguments, start: Checkpoint | None) -> None:
+    """Nobody who imports a model means to tune it on the default corpus without saying so."""
+    if start is None or start.record.has_readable_data:
+        return
+    given = arguments.combined()
+    require(
+        is_set(given, "data.source") or is_set(given, "data.class_path"),
+        f"{given['init_from']} has no text of its own to go on with. Name yours with --data.source, "
+        f"or give --data.source={DataSettings.source}",
+    )
 
 
 def tokenizer_of_start(

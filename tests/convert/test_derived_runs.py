@@ -134,6 +134,14 @@ def test_the_config_of_a_saved_model_trains(ours, settings):
     assert train_on("saved", "--data.source=text.txt", *SHORT, *QUIET)["steps"] == 2
 
 
+def test_a_model_with_no_text_of_its_own_is_not_tuned_on_the_default_corpus(ours):
+    save(ours(n_layers=1), ByteTokenizer(), "saved")
+    for start in ("--config=saved/config.yaml", "--init_from=saved"):
+        with pytest.raises(UserError, match=r"Name yours with --data\.source"):
+            printed("fit", start)
+    assert answer("describe", "--config=saved/config.yaml")["vocab_size"] >= 257
+
+
 def test_the_config_of_a_pruned_checkpoint_of_a_trainer_trains(ours):
     module = LanguageModelModule(ours(n_layers=1, context_length=16).arch)
     data = CorpusDataModule(source="text.txt", tokenizer="byte", batch_size=2, val_tokens=64)

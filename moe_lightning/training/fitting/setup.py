@@ -22,6 +22,7 @@ from moe_lightning.runs.loading import check_allowed
 from moe_lightning.runs.quickstart import with_quickstart
 from moe_lightning.runs.record import RunRecord
 from moe_lightning.runs.start import (
+    check_source_is_named,
     continued_record,
     open_start,
     tokenizer_of_start,
@@ -109,6 +110,7 @@ class RunSetup:
         data = self.datamodule
         arch = self.config.arch
         if isinstance(data, CorpusDataModule):
+            check_source_is_named(self.arguments, self.start)
             tokenizer = tokenizer_of_start(self.start, self.arguments, data.data_settings)
             data.bind(
                 context_length=arch.context_length, seed=self.config.seed_everything, tokenizer=tokenizer
