@@ -1,4 +1,5 @@
-# A small MoE on the source of your own Python standard library. No download; a minute or less on 2 cores.
+# A small MoE on the subwords of your own Python standard library. No download; a minute or less on 2 cores.
+# The verbs that train start from it when no --config is given.
 seed_everything: 0
 model:
   arch:
@@ -6,9 +7,8 @@ model:
     n_layers: 2
     n_heads: 2
     context_length: 128
-    d_ff: 256
+    d_ff: 128
     qk_norm: head
-    init: torch
     zero_init_outputs: true
     moe:
       num_experts: 8
@@ -19,7 +19,9 @@ model:
   optim:
     name: muon
     lr: 0.03
-    muon_lr: 0.04
+    router_lr: 0.003  # at the full rate, the router outruns its balancer and starves experts in the first steps
+    betas: [0.8, 0.99]
+    muon_lr: 0.03
     muon_momentum: 0.85
     weight_decay: 0.0
     schedule: wsd
@@ -28,9 +30,10 @@ model:
     final_lr_fraction: 0.02
 data:
   source: python-stdlib
-  tokenizer: char
-  batch_size: 32
+  tokenizer: bpe
+  bpe_vocab_size: 1024
+  batch_size: 16
 trainer:
-  max_steps: 500
+  max_steps: 700
   log_every_n_steps: 20
   val_check_interval: 0.2
