@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from moe_lightning.analysis import effort, figures, interventions, statistics
+from moe_lightning.analysis import effort, figures, statistics
+from moe_lightning.analysis.by_token import TokenTables
 from moe_lightning.analysis.health import ENOUGH_ASSIGNMENTS
+from moe_lightning.analysis.interventions import INTERVENTIONS, intervene
 from moe_lightning.analysis.recording import record
 from moe_lightning.analysis.results import Analysis
 from moe_lightning.analysis.spelling import Speller
@@ -29,6 +31,7 @@ class AnalysisSettings:
 
     texts: Sequence[str] = ()
     sources: Sequence[str] | None = None
+    interventions: Sequence[str] = INTERVENTIONS
     intervention_tokens: int | None = None
     knockout_tokens: int | None = None
     knockout_budget: int | None = None
@@ -68,7 +71,16 @@ def analyze(
         to_overrule = learned
     else:
         to_overrule = record(model, intervention_windows, progress)
-    losses = interventions.intervene(model, intervention_windows, to_overrule, settings.seed, progress)
+    losses = {"learned": to_overrule.loss}
+    by_token = None
+    if "by_token" in settings.interventions and len(windows.input_ids) > 1:
+        tables = TokenTables(model, windows, learned)
+        trial = tables.trial(intervention_windows, to_overrule, progress)
+        losses["by_token"] = float(trial.losses.mean())
+        by_token = figures.describe_by_token(tables, trial, to_overrule, settings.seed)
+    losses |= intervene(
+        model, intervention_windows, to_overrule, settings.seed, settings.interventions, progress
+    )
     knockouts = None
     if plan is not None:
         knockouts = figures.describe_knockouts(model, plan.windows, plan.budget, progress)
@@ -85,18 +97,20 @@ def analyze(
         num_experts=max(model.expert_counts),
         top_k=model.top_k,
         experts_per_token=figures.rounded(per_token.mean()),
-        varies=bool((per_token != model.top_k).any()),
+        varies=bool((per_token != per_token[:, :1]).any()),
         router=model.router,
         sources=data.val_names,
-        val_tokens=windows.tokens,
+        routed_tokens=windows.tokens,
+        val_tokens=windows.scored_tokens,
         val_loss=figures.rounded(learned.loss, 8),
         seed=settings.seed,
         findings=figures.findings(model, learned) | subject.findings,
         enough_tokens=assignments_per_layer >= ENOUGH_ASSIGNMENTS * max(model.expert_counts),
         training_findings=subject.training_findings,
-        left_out=figures.left_out(model, learned, losses),
-        intervention_tokens=intervention_windows.tokens,
+        left_out=figures.left_out(model, learned, settings.interventions, losses),
+        intervention_tokens=intervention_windows.scored_tokens,
         interventions={name: figures.rounded(loss, 8) for name, loss in losses.items()},
+        by_token=by_token,
         knockouts=knockouts,
         saturation=figures.saturation(model, subject.steps, subject.probes()),
         layers=figures.describe_layers(model, windows, learned, len(data.val_names), speller, settings.seed),

@@ -1,18 +1,21 @@
 """Turns recorded routes into the parts of an Analysis."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_lightning.analysis import interventions, statistics
+from moe_lightning.analysis import interventions, noise, statistics
+from moe_lightning.analysis.by_token import TableTrial, TokenTables
 from moe_lightning.analysis.health import Observation
 from moe_lightning.analysis.knockouts import knock_out
 from moe_lightning.analysis.probes import ProbeRoutes
 from moe_lightning.analysis.recording import Recording, record
 from moe_lightning.analysis.results import (
+    ByToken,
+    Increase,
     KnockoutResults,
     LayerAnalysis,
     Piece,
@@ -44,7 +47,7 @@ def describe_layers(
 ) -> list[LayerAnalysis]:
     assert windows.sources is not None
     token_ids = windows.token_ids
-    domains = windows.sources[:, None].expand_as(windows.input_ids)[windows.mask]  # [tokens]
+    domains = windows.for_each_token(windows.sources)
     shuffled = interventions.shuffled(learned, seed)
     layers = []
     for index, layer in enumerate(model.layers):
@@ -176,7 +179,7 @@ def describe_knockouts(
 ) -> KnockoutResults:
     found = knock_out(model, windows, budget, progress)
     return KnockoutResults(
-        tokens=windows.tokens,
+        tokens=windows.scored_tokens,
         val_loss=rounded(found.loss, 8),
         increase=rounded(found.increase, 6),
         standard_error=rounded(found.standard_error, 6),
@@ -187,8 +190,28 @@ def describe_knockouts(
     )
 
 
-def left_out(model: RoutedModel, learned: Recording, losses: Mapping[str, float]) -> dict[str, str]:
-    """What this model could not give, and why. `losses` are those of the interventions."""
+def describe_by_token(tables: TokenTables, trial: TableTrial, learned: Recording, seed: int) -> ByToken:
+    """`learned` is the recording of the windows of the `trial`."""
+
+    def increase(losses: Tensor) -> Increase:
+        rises = losses - learned.losses
+        return Increase(rounded(rises.mean(), 6), rounded(list(noise.interval(rises)), 6))
+
+    return ByToken(
+        increase=increase(trial.losses),
+        increase_if_unseen_are_routed=increase(trial.losses_if_unseen_are_routed),
+        fitted_tokens=tables.fitted_tokens,
+        routed_tokens=len(trial.is_unseen),
+        unseen_tokens=int(trial.is_unseen.sum()),
+        explained=list(map(_specialization, tables.explained(), tables.explained_by_chance(seed))),
+        explained_tokens=int((~tables.is_unseen).sum()),
+    )
+
+
+def left_out(
+    model: RoutedModel, learned: Recording, wanted: Collection[str], losses: Mapping[str, float]
+) -> dict[str, str]:
+    """What this model could not give, and why. `losses` are those of the `wanted` interventions."""
     reasons = {}
     if learned.largest_logit.isnan().all() and not learned.weights.isnan().any():
         reasons["router_logits"] = (
@@ -196,6 +219,11 @@ def left_out(model: RoutedModel, learned: Recording, losses: Mapping[str, float]
             "logits that it returns"
         )
     refused = [str(top_k) for top_k in interventions.other_top_ks(model) if f"top_{top_k}" not in losses]
-    if refused:
+    if "top_k" in wanted and refused:
         reasons["top_k"] = f"the loss with top {', '.join(refused)}, since this router takes no such top_k"
+    if "by_token" in wanted and "by_token" not in losses:
+        reasons["by_token"] = (
+            "the fixed table on the token, since one window leaves no other text to fit it on. "
+            "Use more text, or a lower --context_length"
+        )
     return reasons

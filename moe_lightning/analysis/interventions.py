@@ -1,6 +1,6 @@
 """What routing is worth: the loss when the routers are overruled in all layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import torch
@@ -12,6 +12,8 @@ from moe_lightning.analysis.routed_model import RoutedModel, Routes
 from moe_lightning.analysis.windows import Windows
 from moe_lightning.errors import UserError
 from moe_lightning.progress import Progress, no_progress
+
+INTERVENTIONS = ("by_token", "random", "shuffled", "top_k")  # the first is in by_token.py
 
 
 def _generator(seed: int) -> torch.Generator:
@@ -90,16 +92,22 @@ def _loss_with_top_k(model: RoutedModel, windows: Windows, top_k: int) -> float:
 
 
 def intervene(
-    model: RoutedModel, windows: Windows, learned: Recording, seed: int, progress: Progress = no_progress
+    model: RoutedModel,
+    windows: Windows,
+    learned: Recording,
+    seed: int,
+    wanted: Collection[str] = INTERVENTIONS,
+    progress: Progress = no_progress,
 ) -> dict[str, float]:
     """The loss on `windows` under each intervention, by its name. `learned` is their recording."""
-    at_random = randomised(learned, model.expert_counts, seed)
-    measures: dict[str, Callable[[], float]] = {
-        "random": partial(mean_loss, model, windows, replaying(at_random)),
-        "shuffled": partial(mean_loss, model, windows, replaying(shuffled(learned, seed))),
-    }
+    measures: dict[str, Callable[[], float]] = {}
+    if "random" in wanted:
+        at_random = randomised(learned, model.expert_counts, seed)
+        measures["random"] = partial(mean_loss, model, windows, replaying(at_random))
+    if "shuffled" in wanted:
+        measures["shuffled"] = partial(mean_loss, model, windows, replaying(shuffled(learned, seed)))
     for top_k in other_top_ks(model):
-        if follows_top_k(model, top_k):
+        if "top_k" in wanted and follows_top_k(model, top_k):
             measures[f"top_{top_k}"] = partial(_loss_with_top_k, model, windows, top_k)
 
     found = {"learned": learned.loss}

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_lightning.analysis.noise import standard_error
 from moe_lightning.analysis.recording import Overrule, Recording, losses, record
 from moe_lightning.analysis.routed_model import RoutedModel, Routes
 from moe_lightning.analysis.windows import Windows
 from moe_lightning.progress import Progress, no_progress
 
-# The losses of neighbouring tokens are correlated, so the standard error is taken over blocks of the text.
-BLOCKS = 16
 CLEAR_STANDARD_ERRORS = 2  # an increase that is further from 0 counts as clear
 
 
@@ -57,15 +56,6 @@ def heaviest_first(learned: Recording, num_experts: int) -> list[tuple[int, int]
     ranks = sums.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
     chosen = [(layer, expert) for layer, expert in sums.nonzero().tolist()]
     return sorted(chosen, key=lambda pair: (int(ranks[pair]), -float(sums[pair])))
-
-
-def standard_error(values: Tensor) -> float:
-    """The standard error of their mean, from the means of consecutive blocks."""
-    if len(values) < 2:
-        return torch.nan
-    blocks = values.tensor_split(min(BLOCKS, len(values)))
-    means = torch.stack([block.mean() for block in blocks])
-    return float(means.std() / len(means) ** 0.5)
 
 
 def knock_out(

@@ -4,21 +4,23 @@ import base64
 import hashlib
 import json
 import os
+import re
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
+from moe_lightning.analysis.hash_answer import hash_answer
 from moe_lightning.analysis.results import Analysis
 from moe_lightning.errors import UserError
 from moe_lightning.runs.atomic import write_text
 
 FORMAT = "moe_lightning analysis"  # both files have it near their start, which is how they are recognised
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER_BYTES = 200
 MAX_PAIRS = 2**21  # pairs of experts over all layers. That many take some 25 MB of the page
-SCRIPTS = ("tips.js", "charts.js", "page.js")
+SCRIPTS = ("tips.js", "charts.js", "tables.js", "page.js")
 
 
 def json_path(page: Path) -> Path:
@@ -47,18 +49,25 @@ def _asset(name: str) -> str:
     return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
 
+def _split_at_flags(message: str) -> list[str]:
+    """Text and flags in turn. The page keeps a flag whole, where a line would break after its dashes."""
+    return re.split(r"(--[\w.=-]*\w)", message)
+
+
 def render(analysis: Analysis) -> str:
     has_pairs = len(analysis.layers) * analysis.num_experts**2 <= MAX_PAIRS
     if not has_pairs:
         layers = [replace(layer, co_activation=None, similarity=None) for layer in analysis.layers]
         analysis = replace(analysis, layers=layers)
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["split_at_flags"] = _split_at_flags
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": vars}
     script = "\n".join(_asset(name) for name in SCRIPTS)
     # The page's content security policy lets only the script with this digest run.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return environment.from_string(_asset("page.html")).render(
         analysis=analysis,
+        answer=hash_answer(analysis),
         has_pairs=has_pairs,
         format=FORMAT,
         style=_asset("page.css"),

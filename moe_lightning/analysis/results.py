@@ -71,6 +71,27 @@ class KnockoutResults:
 
 
 @dataclass(frozen=True)
+class Increase:
+    """A loss minus that of the learned routes, on the same tokens."""
+
+    mean: Figure
+    interval: list[Figure]  # 95%
+
+
+@dataclass(frozen=True)
+class ByToken:
+    """The routers against a fixed table on the token. A token is unseen if the table's text lacks it."""
+
+    increase: Increase
+    increase_if_unseen_are_routed: Increase  # with the unseen tokens left to the routers
+    fitted_tokens: int
+    routed_tokens: int  # that the model read for those two figures
+    unseen_tokens: int  # of those
+    explained: list[Specialization | None]  # for each layer, the share of its choices that the table makes
+    explained_tokens: int  # that those shares are of: all of the analysis's routed tokens but the unseen
+
+
+@dataclass(frozen=True)
 class Saturation:
     """How far the routes at earlier steps agree with the final ones."""
 
@@ -114,10 +135,11 @@ class Analysis:
     num_experts: int  # in the layer that has the most
     top_k: int  # likewise
     experts_per_token: Figure
-    varies: bool  # whether some token takes fewer than top_k experts
+    varies: bool  # whether the tokens of some layer differ in their number of experts
     router: str
     sources: list[str]
-    val_tokens: int
+    routed_tokens: int
+    val_tokens: int  # those of them that are scored. The same goes for interventions and knock-outs
     val_loss: Figure
     seed: int
     findings: dict[str, str]  # the message of each fault in routing, by name
@@ -126,6 +148,7 @@ class Analysis:
     left_out: dict[str, str]  # what this model could not give, and why
     intervention_tokens: int
     interventions: dict[str, Figure]  # the loss under each
+    by_token: ByToken | None
     knockouts: KnockoutResults | None
     saturation: Saturation | None
     layers: list[LayerAnalysis]

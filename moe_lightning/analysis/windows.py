@@ -38,6 +38,7 @@ class Windows(NamedTuple):
     targets: Tensor | None = None  # [windows, time], negative where not scored
     sources: Tensor | None = None  # [windows]
     document_ids: Tensor | None = None  # [windows, time]
+    numbers: Tensor | None = None  # [windows]: the place of each among all validation windows
 
     @classmethod
     def spread_over(
@@ -46,14 +47,15 @@ class Windows(NamedTuple):
         """All of a validation set, or whole windows from all over it that come to about `tokens`."""
         count = len(validation)
         wanted = count if tokens is None else math.ceil(tokens / longest_window(validation))
+        numbers = evenly(count, wanted)
         sources = []
         rows = []
-        for index in evenly(count, wanted).tolist():
+        for index in numbers.tolist():
             source, marked = validation.marked(index)
             sources.append(source)
             rows.append(inputs_and_targets(marked, document_end))
         fields = {name: padded([row[name] for row in rows]) for name in rows[0]}
-        return cls(**fields, sources=torch.tensor(sources))
+        return cls(**fields, sources=torch.tensor(sources), numbers=numbers)
 
     @property
     def mask(self) -> Tensor:
@@ -66,7 +68,17 @@ class Windows(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """How many the model reads and routes."""
         return int(self.mask.sum())
+
+    @property
+    def scored_tokens(self) -> int:
+        """How many a loss is the mean of. A chat's questions, for one, are read but not scored."""
+        return 0 if self.targets is None else int((self.targets >= 0).sum())
+
+    def for_each_token(self, values: Tensor) -> Tensor:
+        """[windows] -> [tokens]"""
+        return values[:, None].expand_as(self.input_ids)[self.mask]
 
     def batches(self) -> list["Windows"]:
         rows = max(1, TOKENS_PER_BATCH // self.input_ids.shape[1])

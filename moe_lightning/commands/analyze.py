@@ -2,22 +2,27 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from moe_lightning.analysis import page
 from moe_lightning.analysis.analyze import AnalysisSettings, analyze
-from moe_lightning.analysis.results import Analysis, LayerAnalysis
+from moe_lightning.analysis.interventions import INTERVENTIONS
 from moe_lightning.analysis.subjects import CONTEXT_LENGTH, LoadSettings, open_subject
-from moe_lightning.commands.output import print_fields, print_json, printable
+from moe_lightning.commands.analyze_report import print_analysis
+from moe_lightning.commands.analyze_study import choose_runs, is_study
+from moe_lightning.commands.output import print_json, printable
 from moe_lightning.commands.parsing import Parser, parse_with_data_flags, verb_parser
 from moe_lightning.commands.progress import with_progress
-
-PRINTED_TOKENS = 6  # of those that take the most experts, and of those that take the fewest
+from moe_lightning.errors import require
 
 
 def make_parser() -> Parser:
     parser = verb_parser("analyze", __doc__, json=True, allow=True)
     parser.add_argument(
-        "run", metavar="MODEL", help="A run folder, a checkpoint, or a transformers folder or Hub name."
+        "run",
+        metavar="MODEL",
+        help="A run folder, a checkpoint, or a transformers folder or Hub name. "
+        "Of a study's folder, the first finished run of each arm with experts is analysed.",
     )
     parser.add_argument(
         "--text", action="append", default=[], help="A text to colour by expert. Repeat the flag for several."
@@ -37,14 +42,21 @@ def make_parser() -> Parser:
         f"By default it is the length that the run was trained on, or else {CONTEXT_LENGTH}.",
     )
     parser.add_argument(
+        "--interventions",
+        nargs="+",
+        choices=INTERVENTIONS,
+        default=list(INTERVENTIONS),
+        help="The ways in which to overrule the routers. By default all. Each takes at least one pass.",
+    )
+    parser.add_argument(
         "--intervention_tokens",
         type=int,
-        help="How many tokens each intervention is scored on. By default all, or fewer for a large model.",
+        help="How many tokens each intervention reads. By default all, or fewer for a large model.",
     )
     parser.add_argument(
         "--knockout_tokens",
         type=int,
-        help="How many tokens each knock-out of an expert is scored on. 0 skips the knock-outs. "
+        help="How many tokens each knock-out of an expert reads. 0 skips the knock-outs. "
         "By default a fixed number of tokens, or --knockout_budget, is divided among the experts.",
     )
     parser.add_argument(
@@ -71,6 +83,7 @@ def main(argv: list[str]) -> None:
     settings = AnalysisSettings(
         texts=args.text,
         sources=args.sources,
+        interventions=args.interventions,
         intervention_tokens=args.intervention_tokens,
         knockout_tokens=args.knockout_tokens,
         knockout_budget=args.knockout_budget,
@@ -83,6 +96,11 @@ def main(argv: list[str]) -> None:
         tokenizer=args.tokenizer,
         context_length=args.context_length,
     )
+    folder = Path(args.run).expanduser()
+    if is_study(folder):
+        require(not args.output, "--output names one page, and a study has one in each arm's run. Leave it out")
+        _analyze_study(folder, settings, loading, data_flags, args.json)
+        return
     subject = open_subject(args.run, loading)
     output = Path(args.output).expanduser() if args.output else subject.default_output()
     page.check_destination(output)
@@ -90,49 +108,30 @@ def main(argv: list[str]) -> None:
     page.write(output, analysis)
     if args.json:
         print_json(json.loads(page.to_json(output, analysis)))
-        return
-    print_losses(analysis)
-    print()
-    print_findings(analysis)
-    print()
-    print_fields({"page": output.absolute(), "json": page.json_path(output.absolute())})
+    else:
+        print_analysis(analysis, output)
 
 
-def print_losses(analysis: Analysis) -> None:
-    if analysis.intervention_tokens < analysis.val_tokens and analysis.val_loss is not None:
-        print(f"loss on all {analysis.val_tokens:,} tokens: {analysis.val_loss:.4f}")
-    print(f"validation loss on {analysis.intervention_tokens:,} tokens")
-    learned = analysis.interventions["learned"]
-    for name, loss in analysis.interventions.items():
-        if loss is None:
-            print(f"  {name:<9} not finite")
-        elif name == "learned" or learned is None:
-            print(f"  {name:<9} {loss:.4f}")
+def _analyze_study(
+    folder: Path, settings: AnalysisSettings, loading: LoadSettings, data_flags: dict[str, Any], as_json: bool
+) -> None:
+    runs, skipped = choose_runs(folder)
+    for run in runs.values():  # so that a mistake in the last arm is found before the first is analysed
+        page.check_destination(open_subject(str(run), loading).default_output())
+    arms = {}
+    for arm, run in runs.items():
+        subject = open_subject(str(run), loading)
+        output = subject.default_output()
+        analysis = analyze(subject, settings, data_flags, with_progress)
+        page.write(output, analysis)
+        if as_json:
+            arms[arm] = json.loads(page.to_json(output, analysis))
         else:
-            print(f"  {name:<9} {loss:.4f}  {loss - learned:+.4f}")
-
-
-def describe_experts_per_token(layer: LayerAnalysis) -> str:
-    line = f"layer {layer.layer}: {layer.experts_per_token:.2f} experts per token"
-    if not layer.most_experts:
-        return line
-    most = " ".join(each.token for each in layer.most_experts[:PRINTED_TOKENS])
-    fewest = " ".join(each.token for each in layer.fewest_experts[:PRINTED_TOKENS])
-    return f"{line}; most for {most}; fewest for {fewest}"
-
-
-def print_findings(analysis: Analysis) -> None:
-    lines = []
-    if analysis.varies:
-        lines += [describe_experts_per_token(layer) for layer in analysis.layers]
-    for message in analysis.findings.values():
-        lines.append(f"on this data: {message}")
-    if not analysis.findings:
-        lines.append(f"on this data: {analysis.without_findings()}")
-    for finding in analysis.training_findings.values():
-        lines.append(f"in training, at step {finding['step']}: {finding['message']}")
-    for reason in analysis.left_out.values():
-        lines.append(f"left out: {reason}")
-    for caveat in analysis.knockout_caveats():
-        lines.append(f"knock-outs: {caveat}")
-    print(printable("\n".join(lines)))
+            print(printable(f"arm {arm}: {run}"))
+            print_analysis(analysis, output)
+            print()
+    if as_json:
+        print_json({"study": str(folder.absolute()), "arms": arms, "skipped": skipped})
+        return
+    for arm, reason in skipped.items():
+        print(printable(f"arm {arm} is left out: {reason}"))

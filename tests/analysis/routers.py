@@ -2,7 +2,7 @@
 
 import torch
 
-from moe_lightning.model.routers import Router
+from moe_lightning.model.routers import HashRouter, Router
 
 
 class AlwaysTwo(Router):
@@ -23,3 +23,8 @@ class Zeroing(Router):
 
     def weigh(self, scores, experts):
         return scores.gather(-1, experts)
+
+
+class HashOfPrevious(HashRouter):
+    def select(self, scores, token_ids):
+        return super().select(scores, self.earlier_ids(1) + 1)

@@ -13,6 +13,8 @@ from moe_lightning.cli import run
 from moe_lightning.runs.checkpoint import checkpoint_contents, write_file
 from tests.readers import summary
 
+SAMPLE = Path(__file__).with_name("analysis_v2.json")
+
 
 @pytest.fixture(scope="module")
 def finished(small_flags, tmp_path_factory):
@@ -38,15 +40,69 @@ def test_it_agrees_with_the_runs_own_validation_and_writes_what_it_prints(traine
     assert Path(result["report"]) == trained / "analysis.html"
     assert json.loads((trained / "analysis.json").read_text()) == result
     assert analyze(trained, "--data.batch_size=1") == result
-    assert analyze(trained, "--seed=1")["interventions"]["random"] != losses["random"]
+    assert losses["by_token"] - losses["learned"] == pytest.approx(result["by_token"]["increase"]["mean"], abs=1e-6)
+    assert losses["by_token"] < losses["shuffled"]
+    only_random = analyze(trained, "--seed=1", "--knockout_tokens=0", "--interventions", "random")
+    assert only_random["interventions"]["random"] != losses["random"]
+    assert list(only_random["interventions"]) == ["learned", "random"] and not only_random["left_out"]
+
+
+def test_the_format_is_that_of_its_stored_sample_which_is_replaced(trained, analyze):
+    def keys(value):
+        if isinstance(value, dict):
+            return {key: keys(each) for key, each in value.items() if not key.endswith("findings")}
+        return keys(value[0]) if value and isinstance(value, list) else None
+
+    stored = json.loads(Path(shutil.copy(SAMPLE, trained / "analysis.json")).read_text())
+    found = analyze(trained, "--text=1 2", "--knockout_tokens=16")
+    assert found["format_version"] == stored["format_version"]
+    for analysis in (found, stored):  # these lists may be empty
+        del analysis["layers"][0]["typical_tokens"]
+    assert keys(found) == keys(stored)
 
 
 def test_the_summary_names_the_losses_and_the_page(trained, capsys):
     run(["analyze", str(trained / "checkpoints" / "best.ckpt"), "--knockout_tokens=0"])
     printed = capsys.readouterr().out
     assert "shuffled" in printed and str(trained / "analysis-best.html") in printed
-    run(["analyze", str(trained), "--data.val_tokens=20"])
-    assert "too few tokens" in capsys.readouterr().out and "too few tokens" not in printed
+    assert "is the router just a hash?" in printed and "95% interval" in printed
+    run(["analyze", str(trained), "--data.val_tokens=16"])
+    of_one_window = capsys.readouterr().out
+    assert "too few tokens" in of_one_window and "too few tokens" not in printed
+    assert "one window leaves no other text" in of_one_window and "by_token" not in of_one_window
+
+
+def test_of_a_study_it_takes_the_first_finished_run_of_each_arm_with_experts(
+    finished, fit_small, analyze, tmp_path, capsys
+):
+    study = tmp_path / "study"
+    fit_small("study/arms/dense/seed-0", "--model.arch.moe=null")
+    (study / "study.json").write_text("{}")
+    with pytest.raises(UserError, match=r"no run to analyse \(dense: it is dense"):
+        analyze(study)
+    for folder in ("moe/seed-1", "moe/seed-2", "moe/seed-10", "wide/seed-1"):
+        shutil.copytree(finished, study / "arms" / folder)
+    for unfinished in ("moe/seed-1", "wide/seed-1"):
+        (study / "arms" / unfinished / "summary.json").unlink()
+    with pytest.raises(UserError, match="--output names one page"):
+        analyze(study, "--output=page.html")
+    quick = ["--knockout_tokens=0", "--interventions", "shuffled"]
+    found = analyze(study, *quick)
+    assert list(study.rglob("*.html")) == [study / "arms/moe/seed-2/analysis.html"]
+    assert found["arms"] == {"moe": json.loads((study / "arms/moe/seed-2/analysis.json").read_text())}
+    assert found["skipped"] == {"dense": "it is dense", "wide": "it has no finished run with a checkpoint"}
+    run(["analyze", str(study), *quick])
+    assert "arm dense is left out" in capsys.readouterr().out
+
+
+def test_of_runs_that_were_compared_afterwards_it_follows_the_results(trained, fit_small, analyze, tmp_path):
+    dense = fit_small("dense", "--model.arch.moe=null")
+    run(["compare", "--runs", str(dense), str(trained), f"--run_dir={tmp_path / 'compared'}"])
+    found = analyze(tmp_path / "compared", "--knockout_tokens=0", "--interventions", "shuffled")
+    assert [Path(arm["report"]) for arm in found["arms"].values()] == [trained / "analysis.html"]
+    (tmp_path / "results.json").write_text("[]")
+    with pytest.raises(UserError, match="is not a study's"):
+        analyze(tmp_path)
 
 
 @torch.no_grad()
@@ -77,6 +133,9 @@ def test_hashing_specialises_by_token_and_so_by_domain(fit_small, analyze, tmp_p
         assert layer["domain_specialization"]["chance"] < 0.1
         assert layer["vocabulary_specialization"]["value"] == 1 > layer["vocabulary_specialization"]["chance"]
         assert [token["token"] for token in layer["typical_tokens"][min(letters - digits)]] == ["x"]
+    assert result["interventions"]["by_token"] == result["interventions"]["learned"]
+    assert [layer["value"] for layer in result["by_token"]["explained"]] == [1, 1]
+    assert "Yes: a fixed table" in (folder / "analysis.html").read_text()
     assert "hash" in result["findings"]["dead_experts"]
 
 
@@ -86,7 +145,7 @@ def test_a_router_of_ones_own_needs_allow_and_may_have_its_top_k_built_in(fit_sm
     with pytest.raises(UserError, match="--allow"):
         analyze(folder)
     result = analyze(folder, "--allow", router)
-    assert list(result["interventions"]) == ["learned", "random", "shuffled"]
+    assert list(result["interventions"]) == ["learned", "by_token", "random", "shuffled"]
     assert "top 1, 3, 4" in result["left_out"]["top_k"]
 
 
@@ -190,5 +249,8 @@ def test_it_scores_answers_alone_and_masks_documents_as_the_run_does(fit_small, 
         "--data.document_mask=true",
     ]
     folder = fit_small("run", f"--data.source={pairs}", "--model.arch.init_std=0.5", *flags)
-    found = analyze(folder, "--knockout_tokens=0")
+    found = analyze(folder, "--knockout_tokens=1000", "--knockout_budget=1000")
     assert found["val_loss"] == pytest.approx(summary(folder)["val_loss"], abs=1e-5)
+    scored = summary(folder)["val_tokens"]
+    assert found["val_tokens"] == found["intervention_tokens"] == found["knockouts"]["tokens"] == scored
+    assert found["routed_tokens"] > scored and f"{scored} scored tokens" in (folder / "analysis.html").read_text()

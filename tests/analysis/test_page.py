@@ -1,6 +1,7 @@
 """The page, in headless Chromium."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.browser
 
 MARKUP = '</script><script>document.title="run"</script> <!-- <img src=x> **bold** $x$ &amp; {{ 1 }}'
 TEXT = f"{MARKUP}\n\tПривет, 世界"
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-pings"]
 
 
@@ -64,6 +66,24 @@ def deep(tmp_path_factory, small_corpus):
     flags += [f"--output={folder}/page.html", "--sources", str(small_corpus), f"{folder}/other.txt"]
     run(["analyze", str(folder), "--intervention_tokens=96", *flags])
     return json.loads((folder / "page.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def sick(tmp_path_factory, small_corpus):
+    """The analysis of 64 experts on three sources, with a layer whose routing has collapsed."""
+    folder = tmp_path_factory.mktemp("sick")
+    tokenizer = train_bpe([small_corpus.read_text(), "_" * 200], 300)
+    moe = MoEConfig(num_experts=64, top_k=4, d_expert=4)
+    arch = Architecture(tokenizer.vocab_size, d_model=8, n_layers=3, n_heads=2, context_length=32, moe=moe)
+    model = CausalLM(arch, seed=0)
+    model.moe_layers()[1].router.selection_bias[:5] = 10
+    write_file(folder / "model.ckpt", checkpoint_contents(model, tokenizer.to_dict()))
+    sources = {folder / f"a source with a {'very ' * 8}long name.txt": TEXT * 9, folder / "lines.txt": "_" * 9000}
+    for path, text in sources.items():
+        path.write_text(text)
+    flags = ["--data.val_tokens=1200", "--knockout_budget=400", "--text=abcd\nef\nghijk\n" + "lmnopq" * 20]
+    run(["analyze", str(folder / "model.ckpt"), *flags, "--sources", str(small_corpus), *map(str, sources)])
+    return json.loads((folder / "analysis-model.json").read_text())
 
 
 def weights_of(result, layer, token):
@@ -196,7 +216,7 @@ def test_the_keyboard_reaches_every_figure_and_keeps_its_place(deep, show):
 
 
 def test_on_a_phone_the_page_fits_and_a_tap_shows_figures_that_stay(deep, show):
-    page = show(deep, viewport={"width": 390, "height": 800}, has_touch=True, is_mobile=True)
+    page = show(deep, **PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     page.locator(".routed span").last.tap()
     page.wait_for_timeout(100)
@@ -220,7 +240,7 @@ def test_the_choice_is_in_the_address_and_comes_back(deep, show):
     for name, value in {"layer": "1", "expert": "7", "rank": "3"}.items():
         page.select_option(f"#{name}", value)
     shown = background(page.locator(".routed span"))
-    page.click("nav >> text=Domains")
+    page.click("nav >> text=Sources")
     assert page.url.endswith("#layer=1&expert=7&rank=3") and page.evaluate("scrollY") > 1000
     page.goto("about:blank")
     for come_back in (page.go_back, page.reload):
@@ -260,3 +280,59 @@ def test_what_is_left_out_is_said_and_has_no_column(show, analyze, small_corpus,
     assert "The JSON has" in page.inner_text("#pairs")
     assert "logit" not in page.inner_text("#layer-table")
     assert written["layers"][0]["similarity"]
+
+
+@pytest.mark.parametrize("width", [390, 768, 1000])
+@pytest.mark.parametrize("state", ["sick", "deep"])
+def test_nothing_is_off_the_screen_and_no_lettering_is_small(state, width, show, request):
+    page = show(request.getfixturevalue(state), **PHONE | {"viewport": {"width": width, "height": 800}})
+    troubles = """width => [...document.querySelectorAll("body *")].filter((node) => {
+        const box = node.getBoundingClientRect();
+        const hasText = [...node.childNodes].some((child) => child.data?.trim());
+        const isSmall = hasText && parseFloat(getComputedStyle(node).fontSize) < 11;
+        return box.width > 0 && (box.left < 0 || box.right > width || isSmall);
+    }).map((node) => node.outerHTML.slice(0, 80))"""
+    for layer in ("0", "1"):
+        page.select_option("#layer", layer)
+        assert page.locator("#expert-table .typical").count() > 0
+        assert page.evaluate(troubles, width) == []
+    assert page.locator("nav").bounding_box()["height"] < 80  # it covers that much of every screen
+
+
+def test_the_first_screen_of_a_phone_has_the_answer_and_what_is_wrong(sick, show):
+    page = show(sick, **PHONE)
+    low, high = sick["by_token"]["increase"]["interval"]
+    assert f"95% interval {low:+.4f} to {high:+.4f}" in page.inner_text("#answer")
+    collapse = page.locator("#findings .sick", has_text="collapsed in layer 1")
+    assert page.locator("#answer").bounding_box()["y"] < collapse.bounding_box()["y"] < 700
+    assert collapse.locator("code").first.inner_text() == "--model.balancers.load=SwitchLoss"
+    for row, layer in zip(page.locator("#explained tbody tr").all(), sick["by_token"]["explained"], strict=True):
+        shown = [float(cell.removesuffix("%")) / 100 for cell in row.inner_text().split()[1:]]
+        assert shown == pytest.approx([layer["value"], layer["chance"]], abs=6e-4)
+    assert f"{sick['interventions']['by_token']:.4f}" in page.inner_text("tr:has-text('a fixed table')")
+
+
+def test_down_and_up_move_by_a_line_of_the_text_whether_it_ends_or_wraps(sick, show):
+    page = show(sick, **PHONE)
+    page.locator(".routed span", has_text="b").focus()
+    for key, letter in [("ArrowUp", "b"), ("ArrowDown", "f"), ("ArrowDown", "h"), ("ArrowUp", "f")]:
+        page.keyboard.press(key)
+        assert page.inner_text(":focus") == letter
+    page.locator(".routed span", has_text="m").first.focus()
+    before = page.locator(":focus").evaluate("node => [node.offsetLeft, node.offsetTop]")
+    page.keyboard.press("ArrowDown")
+    after = page.locator(":focus").evaluate("node => [node.offsetLeft, node.offsetTop]")
+    assert after == pytest.approx([before[0], before[1] + 24], abs=6)
+
+
+def test_each_column_and_sign_is_explained_in_its_own_section(sick, show):
+    page = show(sick, **PHONE)
+    for section in ("#layers", "#experts", "#hash"):
+        notes = " ".join(page.locator(f"{section} .note").all_inner_texts()).lower()
+        headings = page.locator(f"{section} th").all_text_contents()[1:]
+        assert len(headings) >= 3 and all(heading.split(" (")[0] in notes for heading in headings)
+    for section in ("#experts", "section:has(#knockouts)"):
+        assert re.search("± .*standard error: how far", page.locator(f"{section} .note").first.inner_text())
+    card = page.locator("#expert-table tbody tr").first.locator("td")
+    labels = card.evaluate_all("cells => cells.map(cell => getComputedStyle(cell, '::before').content)")
+    assert [label.strip('" ') for label in labels] == page.locator("#expert-table th").all_text_contents()

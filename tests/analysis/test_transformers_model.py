@@ -80,7 +80,7 @@ def test_each_family_gives_its_own_loss_and_routes_and_obeys_the_hook(family, an
 
 def test_another_top_k_is_the_model_built_with_it_and_stays_within_a_group(analyze, tmp_path):
     losses = analyze(save(build("deepseek_v3"), tmp_path / "model"), *QUICK)["interventions"]
-    assert list(losses)[3:] == ["top_1", "top_3"]
+    assert list(losses)[4:] == ["top_1", "top_3"]
     assert losses["top_3"] == plain_loss(build("deepseek_v3", num_experts_per_tok=3))
 
 

@@ -116,8 +116,8 @@ def test_a_run_opens_in_every_verb(enter, run):
     model, tokenizer = load(run)
     assert model(torch.tensor([tokenizer.encode("1")])).logits.isfinite().all()
     analysis = answer("analyze", run, "--knockout_tokens=0", "--output=analysis.html")
-    if run != "runs/chat":  # analyze scores the questions too
-        assert analysis["val_loss"] == close_to(expected["val_loss"])
+    assert analysis["val_loss"] == close_to(expected["val_loss"])
+    assert analysis["val_tokens"] == expected["val_tokens"]
 
 
 def test_a_finished_run_is_left_as_it_is(enter):

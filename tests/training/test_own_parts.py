@@ -117,7 +117,9 @@ def test_layers_that_differ_are_logged_drawn_and_analysed_and_prune_refuses_them
     for layer, shares in zip(analysis["layers"], trained["expert_usage"], strict=True):
         assert layer["usage"] == pytest.approx(shares, abs=1e-5)
     assert analysis["knockouts"]["increase"][0][2:] == [None] * 4
-    assert "2/6 experts" in (folder / "analysis.html").read_text()
+    page = (folder / "analysis.html").read_text()
+    assert "2/6 experts" in page and "1/3 of them" in page and "How many experts" not in page
+    assert not analysis["varies"] and analysis["by_token"]["explained"][0]["value"] == 1
     with pytest.raises(UserError, match=r"cannot take a model with model\.arch\.moe\.by_layer"):
         run(["prune", str(folder), str(folder.parent / "pruned"), "--keep=2"])
 

@@ -28,6 +28,7 @@ const captionOf = (target) => target.closest("section").querySelector("h2").text
 function fillTable(table, headings, rows) {
   const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
   const body = element("tbody", {}, ...rows.map((cells) => row("td", cells)));
+  for (const { cells } of body.rows) headings.forEach((heading, column) => (cells[column].dataset.label = heading));
   table.replaceChildren(element("thead", {}, row("th", headings)), body);
   return [...body.rows];
 }
@@ -49,15 +50,17 @@ function heatMap(target, options) {
   const canvas = element("canvas", { id: `${target.id}-map`, role: "img", ariaLabel: captionOf(target) });
   const pen = canvas.getContext("2d");
   const font = "12px system-ui, sans-serif";
-  const room = target.clientWidth < 500 ? 12 : 28;
+  const room = target.clientWidth < 500 ? 14 : 28;
   const labels = rows.map(String).map((row) => (row.length > room ? `…${[...row].slice(1 - room).join("")}` : row));
   pen.font = font;
   const left = 26 + Math.ceil(Math.max(...labels.map((label) => pen.measureText(label).width)));
   const columns = values[0].length;
-  const width = Math.min(60, Math.max(3, Math.floor((target.clientWidth - left - 4) / columns)));
+  const fitting = Math.floor(((target.clientWidth - left - 4) / columns) * devicePixelRatio) / devicePixelRatio;
+  const width = clamp(fitting, 1 / devicePixelRatio, 60); // whole pixels of the screen, so that no seams show
   const height = square ? Math.min(width, 40) : rows.length > 12 ? 16 : 28;
   const bottom = rows.length * height;
-  const size = [Math.max(left + columns * width + 4, left + 260), bottom + 54];
+  const size = [Math.ceil(Math.max(left + columns * width + 4, 280)), bottom + 54];
+  const scaleLeft = Math.min(left + 50, size[0] - 220);
   [canvas.width, canvas.height] = size.map((pixels) => pixels * devicePixelRatio);
   [canvas.style.width, canvas.style.height] = size.map((pixels) => `${pixels}px`);
   pen.scale(devicePixelRatio, devicePixelRatio);
@@ -87,10 +90,10 @@ function heatMap(target, options) {
   for (const x of range(160)) {
     const [from, to] = x < 80 ? stops : stops.slice(1);
     pen.fillStyle = `rgb(${paint(from + ((x % 80) / 80) * (to - from), colours, stops)})`;
-    pen.fillRect(left + 50 + x, bottom + 38, 1, 10);
+    pen.fillRect(scaleLeft + x, bottom + 38, 1, 10);
   }
-  write(format(stops[0]), left + 45, bottom + 43, "right");
-  write(format(stops[2]), left + 215, bottom + 43, "left");
+  write(format(stops[0]), scaleLeft - 5, bottom + 43, "right");
+  write(format(stops[2]), scaleLeft + 165, bottom + 43, "left");
   if (marked) {
     const [r, c] = marked;
     pen.strokeRect(left + (c ?? 0) * width + 0.5, r * height + 0.5, width * (c == null ? columns : 1) - 1, height - 1);
@@ -131,7 +134,7 @@ function shareCurves(target, { steps, curves, names, marked, chance }) {
     ...[...ticks].map((step) => label(step, [x(step), y(0) + 16], "middle")),
     label(`step; in red, ${names[marked]}`, [width / 2, height - 4], "middle"),
     level(chance, { stroke: "#57606a", "stroke-dasharray": "4 4" }),
-    label("chance", [width - right, y(chance) + 14], "end"),
+    label("chance", [width - right, y(chance) + (chance < 0.5 ? -5 : 14)], "end"),
     ...curves.map((curve) => line(curve, "#b6bec8", 1)),
     line(curves[marked], "#b2182b", 2.5),
   );

@@ -13,11 +13,6 @@ const CHOICES = {
   rank: [...range(topK).map((k) => new Option(k ? `${ordinal(k + 1)} largest` : "largest", k + 1)), new Option("any")],
 };
 const PALETTE = ["#8ec7f0", "#ffbe7d", "#9bdb8f", "#ff9d9a", "#cbb2ec", "#f4e06d", "#86dcd2", "#d7b5a6"];
-const INTERVENTIONS = {
-  learned: "learned routes",
-  random: "random experts",
-  shuffled: "routes shuffled among tokens",
-};
 
 // Past the palette, steps of the golden angle keep neighbours apart.
 function colourOf(expert) {
@@ -92,93 +87,6 @@ function routedText(text, index, colourOfRoute) {
   }
   oneTabStop([...block.children]);
   return [element("h3", {}, text.name), block];
-}
-
-function tokenWith(figure, { token, count }) {
-  const parts = [element("bdi", {}, token), element("small", {}, figure)];
-  return withTip(element("span", { className: "typical" }, ...parts), () => `${count} occurrences`);
-}
-
-const tokenList = (nodes) => element("div", {}, ...oneTabStop(nodes));
-
-function drawDemand({ index }) {
-  const layer = layers[index];
-  const most = Math.max(1, layer.tokens_by_experts.findLastIndex((share) => share >= 0.01));
-  const shade = (count) => `hsl(28 95% ${100 - 45 * Math.min(1, count / most)}%)`;
-  const numbers = layer.tokens_by_experts.map((share, count) => {
-    const node = tokenWith(percent(share, 1), { token: count, count: Math.round(share * analysis.val_tokens) });
-    node.firstChild.style.background = shade(count);
-    return node;
-  });
-  const tokens = (ranked) => tokenList(ranked.map((each) => tokenWith(fixed(each.experts), each)));
-  const rows = [
-    ["experts", tokenList(numbers)],
-    ["most", tokens(layer.most_experts)],
-    ["fewest", tokens(layer.fewest_experts)],
-  ];
-  fillTable(byId("demand-table"), ["mean", fixed(layer.experts_per_token)], rows);
-  const texts = analysis.texts.flatMap((text) => routedText(text, index, (route) => shade(route.length)));
-  byId("demand-texts").replaceChildren(...texts);
-}
-
-function drawInterventions() {
-  const { learned } = analysis.interventions;
-  const losses = Object.entries(analysis.interventions);
-  const worst = Math.max(0.01, ...losses.map(([, loss]) => loss - learned));
-  const rows = losses.map(([name, loss]) => {
-    const change = name === "learned" || loss == null || learned == null ? null : loss - learned;
-    const bar = element("div", { className: "bar" });
-    bar.style.width = percent(change > 0 ? change / worst : 0);
-    const label = INTERVENTIONS[name] ?? `${name.replace("_", " ")} in place of ${analysis.varies ? "up to" : "top"} ${topK}`;
-    return [label, fixed(loss, 4), signed(change, 4), bar];
-  });
-  fillTable(byId("interventions"), ["routing", "loss", "change", ""], rows);
-}
-
-function drawLayers(now) {
-  const besideChance = (figure) => (figure ? `${percent(figure.value, 1)} (${percent(figure.chance, 1)})` : "–");
-  const limits = new Set(layers.map((layer) => fixed(Math.log(expertsIn(layer)))));
-  const most = `(of ${[...limits].join(" or ")})`;
-  const columns = {
-    layer: ({ layer }) => element("button", { id: `layer-${layer}`, ariaLabel: `layer ${layer}` }, layer),
-    ...(analysis.varies && { "experts per token": (layer) => fixed(layer.experts_per_token) }),
-    "maximum violation": (layer) => fixed(layer.max_violation),
-    "dead experts": (layer) => layer.dead_experts,
-    [`usage entropy ${most}`]: (layer) => fixed(layer.usage_entropy),
-    ...(!analysis.left_out.router_logits && {
-      [`router entropy ${most}`]: (layer) => fixed(layer.router_entropy),
-      "largest logit": (layer) => fixed(layer.largest_logit, 1),
-    }),
-    "vocabulary specialisation (chance)": (layer) => besideChance(layer.vocabulary_specialization),
-    "domain specialisation (chance)": (layer) => besideChance(layer.domain_specialization),
-  };
-  const cells = layers.map((layer) => Object.values(columns).map((cell) => cell(layer)));
-  fillTable(byId("layer-table"), Object.keys(columns), cells).forEach((row, index) => {
-    row.classList.toggle("selected", index === now.index);
-    row.onclick = () => select(index, now.expert);
-  });
-  oneTabStop([...byId("layer-table").querySelectorAll("button")]);
-}
-
-function noiseOf(index, expert) {
-  const error = knockouts?.standard_error[index][expert];
-  return error == null ? "" : ` ± ${fixed(error, 4)}`;
-}
-
-function drawExperts(now) {
-  const layer = layers[now.index];
-  const typical = (each) => tokenWith(percent(each.share), each);
-  const cells = layer.usage.map((share, expert) => [
-    chip("row", expert, now),
-    fixed(share * expertsIn(layer)),
-    signed(knockouts?.increase[now.index][expert], 4) + noiseOf(now.index, expert),
-    percent(share * layer.experts_per_token, 1),
-    tokenList(layer.typical_tokens[expert].map(typical)),
-  ]);
-  const rows = fillTable(byId("expert-table"), ["expert", "load", "knocked out", "chance", "typical tokens"], cells);
-  if (!rows[now.expert]) return;
-  rows[now.expert].classList.add("selected");
-  byId("expert-table").parentElement.scrollTop = rows[now.expert].offsetTop - 80;
 }
 
 function drawMaps(now) {
@@ -269,5 +177,6 @@ addEventListener("resize", () => {
   drawnWidth = innerWidth;
 });
 addEventListener("hashchange", followAddress);
+if (analysis.by_token) drawExplained();
 drawInterventions();
 followAddress();

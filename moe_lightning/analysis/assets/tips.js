@@ -32,6 +32,25 @@ function withTip(node, describe) {
   return Object.assign(node, { onfocus: show, onblur: hideTip });
 }
 
+// The index of the item that lies nearest to `items[index]` in the line below it (`down` is 1) or above it (-1).
+function inNextLine(items, index, down) {
+  const firstBox = (item) => item.getClientRects()[0]; // an item that wraps has several
+  const middle = (box) => box.left + box.width / 2;
+  const isPast = (box, line) => down * (box.top - line.top) > line.height / 2;
+  const start = firstBox(items[index]);
+  let line = null;
+  let nearest = { index, distance: Infinity };
+  for (let other = index + down; items[other]; other += down) {
+    const box = firstBox(items[other]);
+    if (!isPast(box, start)) continue;
+    line ??= box;
+    if (isPast(box, line)) break;
+    const distance = Math.abs(middle(box) - middle(start));
+    if (distance < nearest.distance) nearest = { index: other, distance };
+  }
+  return nearest.index;
+}
+
 // Tab stops at one of `items`, and the arrow keys, Home and End reach the others.
 function oneTabStop(items) {
   items.forEach((item, index) => {
@@ -42,7 +61,8 @@ function oneTabStop(items) {
     });
     item.onkeydown = (event) => {
       const [down, right] = STEPS[event.key] ?? [];
-      const next = { Home: 0, End: items.length - 1 }[event.key] ?? index + down + right;
+      const byArrow = down ? inNextLine(items, index, down) : index + right;
+      const next = { Home: 0, End: items.length - 1 }[event.key] ?? byArrow;
       if (Number.isNaN(next) || event.altKey) return;
       event.preventDefault();
       items[next]?.focus();
