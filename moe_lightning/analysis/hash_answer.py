@@ -63,7 +63,9 @@ def _with_interval(increase: Increase) -> str:
 
 def _span(shares: Iterable[Figure]) -> str:
     """As in "62% to 91%". Only a share of 1 is written as 100%."""
-    percentages = [100 if share == 1 else min(99, round(100 * share)) for share in shares if share is not None]
+    percentages = [
+        100 if share == 1 else min(99, round(100 * share)) for share in shares if share is not None
+    ]
     low = min(percentages, default=0)
     high = max(percentages, default=0)
     return f"{low}%" if low == high else f"{low}% to {high}%"

@@ -98,7 +98,9 @@ def main(argv: list[str]) -> None:
     )
     folder = Path(args.run).expanduser()
     if is_study(folder):
-        require(not args.output, "--output names one page, and a study has one in each arm's run. Leave it out")
+        require(
+            not args.output, "--output names one page, and a study has one in each arm's run. Leave it out"
+        )
         _analyze_study(folder, settings, loading, data_flags, args.json)
         return
     subject = open_subject(args.run, loading)

@@ -40,7 +40,9 @@ def test_it_agrees_with_the_runs_own_validation_and_writes_what_it_prints(traine
     assert Path(result["report"]) == trained / "analysis.html"
     assert json.loads((trained / "analysis.json").read_text()) == result
     assert analyze(trained, "--data.batch_size=1") == result
-    assert losses["by_token"] - losses["learned"] == pytest.approx(result["by_token"]["increase"]["mean"], abs=1e-6)
+    assert losses["by_token"] - losses["learned"] == pytest.approx(
+        result["by_token"]["increase"]["mean"], abs=1e-6
+    )
     assert losses["by_token"] < losses["shuffled"]
     only_random = analyze(trained, "--seed=1", "--knockout_tokens=0", "--interventions", "random")
     assert only_random["interventions"]["random"] != losses["random"]
@@ -97,7 +99,7 @@ def test_of_a_study_it_takes_the_first_finished_run_of_each_arm_with_experts(
 
 def test_of_runs_that_were_compared_afterwards_it_follows_the_results(trained, fit_small, analyze, tmp_path):
     dense = fit_small("dense", "--model.arch.moe=null")
-    run(["compare", "--runs", str(dense), str(trained), f"--run_dir={tmp_path / 'compared'}"])
+    run(["compare", "--runs", f"dense={dense}", f"moe={trained}", f"--run_dir={tmp_path / 'compared'}"])
     found = analyze(tmp_path / "compared", "--knockout_tokens=0", "--interventions", "shuffled")
     assert [Path(arm["report"]) for arm in found["arms"].values()] == [trained / "analysis.html"]
     (tmp_path / "results.json").write_text("[]")
@@ -253,4 +255,7 @@ def test_it_scores_answers_alone_and_masks_documents_as_the_run_does(fit_small, 
     assert found["val_loss"] == pytest.approx(summary(folder)["val_loss"], abs=1e-5)
     scored = summary(folder)["val_tokens"]
     assert found["val_tokens"] == found["intervention_tokens"] == found["knockouts"]["tokens"] == scored
-    assert found["routed_tokens"] > scored and f"{scored} scored tokens" in (folder / "analysis.html").read_text()
+    assert (
+        found["routed_tokens"] > scored
+        and f"{scored} scored tokens" in (folder / "analysis.html").read_text()
+    )

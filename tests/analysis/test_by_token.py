@@ -64,7 +64,10 @@ def test_taking_more_experts_explains_no_more():
 def test_a_hash_loses_exactly_nothing_and_is_all_explained_even_with_unseen_tokens(moe):
     found, rises = measure(build(**moe), text(400))
     assert found.unseen_tokens > 100
-    assert not rises.any() and found.increase.interval == found.increase_if_unseen_are_routed.interval == [0, 0]
+    assert not rises.any() and found.increase.interval == found.increase_if_unseen_are_routed.interval == [
+        0,
+        0,
+    ]
     assert all(layer.value == 1 > layer.chance + 0.2 for layer in found.explained)
 
 

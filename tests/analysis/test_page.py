@@ -78,7 +78,10 @@ def sick(tmp_path_factory, small_corpus):
     model = CausalLM(arch, seed=0)
     model.moe_layers()[1].router.selection_bias[:5] = 10
     write_file(folder / "model.ckpt", checkpoint_contents(model, tokenizer.to_dict()))
-    sources = {folder / f"a source with a {'very ' * 8}long name.txt": TEXT * 9, folder / "lines.txt": "_" * 9000}
+    sources = {
+        folder / f"a source with a {'very ' * 8}long name.txt": TEXT * 9,
+        folder / "lines.txt": "_" * 9000,
+    }
     for path, text in sources.items():
         path.write_text(text)
     flags = ["--data.val_tokens=1200", "--knockout_budget=400", "--text=abcd\nef\nghijk\n" + "lmnopq" * 20]
@@ -306,7 +309,9 @@ def test_the_first_screen_of_a_phone_has_the_answer_and_what_is_wrong(sick, show
     collapse = page.locator("#findings .sick", has_text="collapsed in layer 1")
     assert page.locator("#answer").bounding_box()["y"] < collapse.bounding_box()["y"] < 700
     assert collapse.locator("code").first.inner_text() == "--model.balancers.load=SwitchLoss"
-    for row, layer in zip(page.locator("#explained tbody tr").all(), sick["by_token"]["explained"], strict=True):
+    for row, layer in zip(
+        page.locator("#explained tbody tr").all(), sick["by_token"]["explained"], strict=True
+    ):
         shown = [float(cell.removesuffix("%")) / 100 for cell in row.inner_text().split()[1:]]
         assert shown == pytest.approx([layer["value"], layer["chance"]], abs=6e-4)
     assert f"{sick['interventions']['by_token']:.4f}" in page.inner_text("tr:has-text('a fixed table')")
