@@ -10,6 +10,7 @@ from moe_lightning.commands.output import escape_unprintable
 from moe_lightning.devices.out_of_memory import explained_out_of_memory
 from moe_lightning.errors import NOTES, UserError, describe_os_error
 from moe_lightning.quiet import hush_libraries
+from moe_lightning.startup import first_imports
 
 VERBS = {
     "fit": "train a model, or continue a run: fit --config quickstart",
@@ -51,7 +52,8 @@ def run(argv: list[str]) -> None:
     else:
         module = "import_" if argv[0] == "import" else argv[0]
         with explained_out_of_memory(LESS_MEMORY.get(argv[0], "Use a machine with more")):
-            with signals.deferred(0):  # an exception in the middle of torch's import can abort the process
+            # An exception in the middle of torch's import can abort the process.
+            with signals.deferred(0), first_imports():
                 command = import_module(f"moe_lightning.commands.{module}")
             command.main(argv[1:])
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from moe_lightning.launch.processes import PRELOAD
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["moe_lightning.commands.fit", "moe_lightning.parallel.sharding", *PRELOAD])
+CONTEXT.set_forkserver_preload([*PRELOAD, "moe_lightning.commands.fit", "moe_lightning.parallel.sharding"])
 PATIENCE = 180  # in seconds, and only a process that hangs takes that long
 
 

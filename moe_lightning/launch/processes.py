@@ -21,12 +21,12 @@ from typing import Any, NamedTuple
 import yaml
 
 from moe_lightning import signals
+from moe_lightning.startup import first_imports
 
 LOG = "fit.log"
 STOP_SECONDS = 300.0  # how long runs may take to write their checkpoints, once they are told to stop
 ORPHAN_SECONDS = 30  # the same for a run whose study has died, which nobody is there to hurry
-# Every run imports these late. The fork server imports them once, since that takes longer than a small run.
-PRELOAD = ["torch._dynamo", "torch.utils.tensorboard"]
+PRELOAD = ["moe_lightning.launch.preload"]  # importing takes longer than a small run
 
 # It trains one run, given `fit`'s arguments and the run's folder. It must be defined at a module's top level.
 Train = Callable[[list[str], Path], None]
@@ -74,7 +74,7 @@ class Pool:
         self.stop_seconds = stop_seconds
         self.context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
         if forks:
-            self.context.set_forkserver_preload([self.train.__module__, *PRELOAD])
+            self.context.set_forkserver_preload([*PRELOAD, self.train.__module__])
         self._running: dict[int, RunningProcess] = {}  # by the index of the slot
 
     @property
@@ -189,14 +189,15 @@ def _process_main(
     signals.exit_with_parent(parent_pid, ORPHAN_SECONDS)
     _set_environment(environment, slot)
     _redirect_output(folder / LOG)
-    if slot.threads is not None:
-        import torch
-
-        torch.set_num_threads(slot.threads)  # the fork server's torch has already read OMP_NUM_THREADS
     arguments = ["--config", str(config_file)]
     _pose_as_fit_command(arguments)
     with signals.ending_on_signal():
-        train = pickle.loads(pickled_train)
+        with first_imports():
+            train = pickle.loads(pickled_train)
+        if slot.threads is not None:
+            import torch
+
+            torch.set_num_threads(slot.threads)  # the fork server's torch has already read OMP_NUM_THREADS
         train(arguments, folder)
 
 
