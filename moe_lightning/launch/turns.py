@@ -22,6 +22,7 @@ from moe_lightning.runs.folder import RunFolder
 
 MIN_ROUNDS = 24  # precision is checked after each this many rounds
 MAX_ROUNDS = 96
+STEP_SHARE = 0.25  # of a run's own steps, which all its turns together take at most if MIN_ROUNDS allows
 PRECISION = 0.02  # rounds are added until both ends of every interval are this close to its ratio
 PREFETCHED_BATCHES = 2  # how many batches each of a loader's workers has ready after a wait
 
@@ -56,8 +57,10 @@ class TimedRun:
         self.folder = Path(tempfile.mkdtemp(dir=pool.scratch))
         # A turn begins with steps that refill the caches, and use up what the loader has prefetched.
         self.untimed_steps = 1 + PREFETCHED_BATCHES * run.config.to_dict()["data"].get("num_workers", 0)
-        # All turns together should take no more steps than the run itself.
-        self.timed_steps = max(1, run.steps // MAX_ROUNDS)
+        # Many short turns say more than a few long ones, since the machine drifts less within a round.
+        steps = int(STEP_SHARE * run.steps)
+        self.timed_steps = max(1, steps // MAX_ROUNDS - self.untimed_steps)
+        self.affordable_rounds = steps // (self.untimed_steps + self.timed_steps)
         self.server = socket.create_server((LOOPBACK, 0))
         self.connections: list[socket.socket] = []
 
@@ -148,13 +151,13 @@ def time_runs(
     runs: Mapping[str, PlannedRun], timing: Timing, pool: Pool
 ) -> tuple[dict[str, list[float]], dict[str, Any]]:
     """Return the seconds of each run's step in each round, and a description of the machine."""
-    longest = max(run.steps for run in runs.values())
-    max_rounds = min(MAX_ROUNDS, max(MIN_ROUNDS, longest))
     timed_runs: dict[str, TimedRun] = {}
     with ExitStack() as stack:
         for name, run in runs.items():
             timed_runs[name] = stack.enter_context(closing(TimedRun(run, timing, pool)))
             timed_runs[name].start()
+        affordable = max(timed.affordable_rounds for timed in timed_runs.values())
+        max_rounds = min(MAX_ROUNDS, max(MIN_ROUNDS, affordable))
         try:
             for timed in timed_runs.values():
                 timed.accept_connections()
