@@ -1,7 +1,7 @@
 """The LightningCLI of `fit`, which every verb that takes a config shares."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -24,6 +24,7 @@ from moe_lightning.errors import UserError, require
 from moe_lightning.model.architecture import Architecture
 
 SCHEDULE_SETTINGS = ("schedule", "warmup_steps", "warmup_fraction", "decay_fraction", "final_lr_fraction")
+MOST_PARSERS_KEPT = 16
 
 
 class RunParser(Parser, LightningArgumentParser):
@@ -40,6 +41,7 @@ class RunCLI(LightningCLI):
     model_class: type[LightningModule]
     datamodule_class: type[LightningDataModule]
     run_config: RunConfig
+    _parsers: ClassVar[dict[tuple[Any, ...], LightningArgumentParser]] = {}
 
     def __init__(
         self,
@@ -97,6 +99,17 @@ class RunCLI(LightningCLI):
                 f"{useless} --lr_scheduler takes its place. Drop one",
             )
 
+    def setup_parser(self, add_subcommands: bool, main_kwargs: dict[str, Any], subparser_kwargs: Any) -> None:
+        """A parser is slow to build, and a study reads the settings of every arm. So it is used again."""
+        key = (self.model_class, self.datamodule_class, self._add_flags, *main_kwargs.values())
+        if key in self._parsers:
+            self.parser = self._parsers[key]
+            return
+        super().setup_parser(add_subcommands, main_kwargs, subparser_kwargs)
+        if len(self._parsers) >= MOST_PARSERS_KEPT:
+            self._parsers.clear()
+        self._parsers[key] = self.parser
+
     def add_core_arguments_to_parser(self, parser: RunParser) -> None:  # type: ignore[override]
         """In the order of --help, which has Lightning's own last."""
         if self._add_flags is not None:
@@ -132,7 +145,9 @@ class RunCLI(LightningCLI):
 
         print_flags = [word for word in self.arguments.rest if word.startswith("--print_config")]
         words = [word for word in self.arguments.rest if word not in print_flags]
-        self.config = parser.parse_args(words, namespace=parser.parse_object(self._given))
+        self.config = parser.parse_object(self._given)
+        if words:
+            self.config = parser.parse_args(words, namespace=self.config)
         self.run_config = self._typed_config(parser, arch, balancers)
         if print_flags:
             self._print_config(options=print_flags[-1].partition("=")[2])

@@ -1,6 +1,7 @@
 """A jsonargparse parser that answers a mistake with one line."""
 
 import difflib
+import functools
 import re
 from collections.abc import Iterable
 from enum import Enum
@@ -79,10 +80,15 @@ def check_section(cls: type, where: str, given: Any, *unchecked: str) -> dict[st
     """The arguments of `cls`, with its defaults. Unknown keys and wrong types are refused by name."""
     if not isinstance(given, dict):
         raise UserError(f"{where} must hold `key: value` settings, not {given!r}")
+    flags = {f"{where}.{key}": value for key, value in given.items() if key not in unchecked}
+    return given | _section_parser(cls, where, unchecked).parse_object(flags)[where].as_dict()
+
+
+@functools.lru_cache
+def _section_parser(cls: type, where: str, unchecked: tuple[str, ...]) -> Parser:
     parser = Parser()
     parser.add_class_arguments(cls, where, skip=set(unchecked), instantiate=False)
-    flags = {f"{where}.{key}": value for key, value in given.items() if key not in unchecked}
-    return given | parser.parse_object(flags)[where].as_dict()
+    return parser
 
 
 def parameter_names(cls: type) -> list[str]:

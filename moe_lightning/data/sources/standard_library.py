@@ -1,5 +1,6 @@
 """The built-in corpus: the source code of Python's standard library."""
 
+import functools
 import hashlib
 import os
 import re
@@ -15,7 +16,11 @@ LEFT_OUT = re.compile(
 
 def standard_library_files() -> list[Path]:
     """They are shuffled, so that the held-out end is like the rest. A hash gives one order everywhere."""
-    root = Path(sysconfig.get_path("stdlib"))
+    return list(_files_under(Path(sysconfig.get_path("stdlib"))))
+
+
+@functools.cache  # a run lists its source several times, to see whether the files have changed
+def _files_under(root: Path) -> list[Path]:
     files = []
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = [name for name in subfolders if not LEFT_OUT.fullmatch(name)]
