@@ -19,8 +19,8 @@ from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import warn
 from moe_lightning.model.accounting import measure, twin_mismatch
 from moe_lightning.model.architecture import Architecture
-from moe_lightning.runs.checkpoint.format import OUT_OF_TIME, better_than_last
-from moe_lightning.runs.folder import RunFolder
+from moe_lightning.runs.checkpoint.format import better_than_last
+from moe_lightning.runs.folder import OUT_OF_TIME, RunFolder
 from moe_lightning.signals import Interrupted
 from moe_lightning.training.fitting.attempt import Attempt
 from moe_lightning.training.monitor.speed import how_to_fill

@@ -10,7 +10,6 @@ from moe_lightning.config.run_config import RunConfig
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.runs.record import RunRecord
 
-DIVERGED = "diverged.json"
 MACHINES = "machines.json"
 
 # A run is reported as its arm's result, or is the baseline at another length, or is a trial of a search.
@@ -45,7 +44,7 @@ class PlannedRun:
     @property
     def has_ended(self) -> bool:
         """Whether it has finished or diverged."""
-        return self.has_finished or (self.path / DIVERGED).exists()
+        return self.has_finished or RunFolder(self.path).diverged.exists()
 
     @property
     def summary(self) -> dict[str, Any] | None:
@@ -59,8 +58,7 @@ class PlannedRun:
     @property
     def divergence(self) -> str | None:
         """Why it diverged, if it did."""
-        marker = self.path / DIVERGED
-        return json.loads(marker.read_text(encoding="utf-8"))["reason"] if marker.exists() else None
+        return RunFolder(self.path).read_divergence()
 
     @property
     def machines(self) -> list[dict[str, Any]]:

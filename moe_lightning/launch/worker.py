@@ -9,7 +9,7 @@ import torch
 
 from moe_lightning.errors import UserError, describe_os_error
 from moe_lightning.kernels.allocator import keep_freed_memory
-from moe_lightning.launch.planned import DIVERGED, MACHINES, read_machines
+from moe_lightning.launch.planned import MACHINES, read_machines
 from moe_lightning.launch.provenance import describe_machine
 from moe_lightning.quiet import hush_libraries
 from moe_lightning.runs.atomic import write_text
@@ -48,9 +48,7 @@ def train(argv: list[str], folder: Path) -> None:
             RunFolder(folder).summary.unlink()  # so that the study does not count it
             raise UserError(f"it stopped early ({reason}), and a study needs every run's full steps")
     except Diverged as error:
-        reason = str(error).partition(". ")[0]  # without the advice, which is for a single run
-        write_text(folder / DIVERGED, json.dumps({"reason": reason}) + "\n")
-        print(f"error: {reason}")
+        print(f"error: {error.reason}")  # the advice is for a single run
     except UserError as error:
         sys.exit(f"error: {error}")
     except OSError as error:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from moe_lightning.report.sections import Section, Table
-from moe_lightning.training.monitor.logs import verbatim
+from moe_lightning.training.monitor.verbatim import verbatim
 
 # An underscore within a word is never emphasis. Names are full of those, so they are left alone.
 MARKUP = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +19,8 @@ from moe_lightning.runs.atomic import write_text
 from moe_lightning.runs.moving import moved_record
 from moe_lightning.runs.record import RunRecord
 
+OUT_OF_TIME = "the time ran out"  # the one reason to stop after which the same command goes on
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -24,10 +28,19 @@ class RunFolder:
         self.record = self.path / "record.json"
         self.config = self.path / "config.yaml"
         self.summary = self.path / "summary.json"
+        self.diverged = self.path / "diverged.json"
+        self.lock = self.path / ".lock"
         self.checkpoints = self.path / "checkpoints"
         self.last = self.checkpoints / "last.ckpt"
         self.best = self.checkpoints / "best.ckpt"
         self.model_checkpoints = self.path / "model_checkpoints"  # for Lightning's ModelCheckpoint
+
+    @property
+    def name(self) -> str:
+        """The folder's name. In a study that is only `seed-0`, so there it is the path from the study on."""
+        path = Path(os.path.abspath(self.path))
+        study = next((parent for parent in path.parents if os.path.isfile(parent / "study.json")), None)
+        return path.name if study is None else path.relative_to(study.parent).as_posix()
 
     def at_step(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.ckpt"
@@ -53,6 +66,24 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return self.last.exists() or self.last.is_symlink()
 
+    @property
+    def is_locked(self) -> bool:
+        """Whether a process is training here. Asking writes nothing, so it works in a read-only folder."""
+        if not self.lock.exists():
+            return False
+        if (
+            sys.platform == "win32"
+        ):  # there the file lasts only as long as the lock, or until the next attempt
+            return True
+        import fcntl
+
+        with self.lock.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError:  # it is held, or this file system has no locks and the file itself is the lock
+                return True
+        return False
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the only writer. The system frees the lock when the process ends, however it ends."""
@@ -64,7 +95,7 @@ class RunFolder:
                 f"{self.path} is not a run, and a run would overwrite files in it. Choose another run_dir"
             )
         self.checkpoints.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
+        lock = FileLock(self.lock)
         try:
             lock.acquire(timeout=1)
         except Timeout:
@@ -87,6 +118,13 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         self._write_json(self.summary, summary)
+
+    def write_divergence(self, reason: str) -> None:
+        write_text(self.diverged, json.dumps({"reason": reason}) + "\n")
+
+    def read_divergence(self) -> str | None:
+        """Why its latest attempt diverged, if it did."""
+        return json.loads(self.diverged.read_bytes())["reason"] if self.diverged.exists() else None
 
     def _write_json(self, path: Path, values: dict[str, Any]) -> None:
         versioned = {"format_version": migrate.RUN_FOLDER_VERSION, **values}

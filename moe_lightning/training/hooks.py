@@ -6,6 +6,7 @@ module puts it before all others.
 
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from moe_lightning.training.lightning import compat
 from moe_lightning.training.lightning.strategies import Sharded, reshard
 from moe_lightning.training.monitor import logs
 from moe_lightning.training.monitor.evaluation import Evaluation
+from moe_lightning.training.monitor.loggers import log_settings
 from moe_lightning.training.optim.rows import finish_table_gradient, use_sparse_gradient
 from moe_lightning.training.optim.state import describe_optimizer
 from moe_lightning.training.parts import ModuleParts
@@ -71,11 +73,21 @@ def check_balancers_agree(module: ModuleParts) -> None:
 class ModuleHooks(Callback):
     evaluation: Evaluation  # the validation that is under way
 
+    def __init__(self) -> None:
+        self._until_the_end = ExitStack()
+
+    def teardown(self, trainer: Trainer, module: ModuleParts, stage: str) -> None:
+        self._until_the_end.close()
+
+    def on_exception(self, trainer: Trainer, module: ModuleParts, exception: BaseException) -> None:
+        self._until_the_end.close()
+
     def on_predict_start(self, trainer: Trainer, module: ModuleParts) -> None:
         check_device(trainer, module)
 
     def on_test_start(self, trainer: Trainer, module: ModuleParts) -> None:
         check_device(trainer, module)
+        log_settings(trainer, module.run_state)
 
     def on_predict_batch_start(self, trainer: Trainer, module: ModuleParts, *_: Any) -> None:
         resume.check_outputs(module)
@@ -91,6 +103,8 @@ class ModuleHooks(Callback):
         run.seed = gather_from_processes(run.seed)[0]  # each process may have drawn its own
         if not run.is_restored:
             run.val_loss_before = None
+        log_settings(trainer, run)
+        self._until_the_end.enter_context(compat.no_hyperparameters_logged(trainer))  # they are among those
         check_device(trainer, module)
         if run.config.check_causality:
             check_causality(run.config.arch, max(0, trainer.max_steps), module.model)
@@ -154,6 +168,7 @@ class ModuleHooks(Callback):
         module.run_state.clock.pause()
         if trainer.state.fn != "fit":
             check_device(trainer, module)
+            log_settings(trainer, module.run_state)
         sources = getattr(trainer.datamodule, "val_names", ["validation"])
         self.evaluation = Evaluation(module.model, sources)
 

@@ -33,6 +33,7 @@ from moe_lightning.training.hooks import check_batch, hooks_of
 from moe_lightning.training.lightning.checkpoint_io import RunCheckpointIO
 from moe_lightning.training.lightning.strategies import Sharded
 from moe_lightning.training.lightning.support import check_support
+from moe_lightning.training.monitor.loggers import name_loggers
 from moe_lightning.training.optim.building import build_optimizer
 from moe_lightning.training.optim.freezing import freeze_others, frozen_biases
 from moe_lightning.training.optim.rows import keep_from_ddp
@@ -83,7 +84,7 @@ class LanguageModelModule(LightningModule):
         self.step_state = StepState()
         self._initial_weights: Checkpoint | None = None
         self._is_building = False
-        self.save_hyperparameters(config.to_dict())
+        self.save_hyperparameters(config.to_dict(), logger=False)  # `log_settings` logs them
         moe = arch.moe
         if moe and moe.top_k == 1 and moe.renormalizes and moe.router.class_path == "Router":
             warn(CONSTANT_WEIGHT)
@@ -201,6 +202,10 @@ class LanguageModelModule(LightningModule):
         return self.model(*args, **kwargs)
 
     # Setting up
+
+    def configure_callbacks(self) -> Any:
+        name_loggers(self.trainer)  # no later hook comes before the loggers open their runs
+        return []
 
     def setup(self, stage: str) -> None:
         self._join_trainer()

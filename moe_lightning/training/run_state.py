@@ -74,15 +74,19 @@ class RunState:
             self.history = []
             self.validation = {}
 
+    def describe_model(self) -> RunRecord:
+        """All that is known of a module before it meets a Trainer and data."""
+        known = ("seed_everything", *(f"model.{name}" for name in self.config.arguments()))
+        return RunRecord(RunConfig(self.seed, model=self.config), known=known)
+
     def describe(self, trainer: Trainer) -> RunRecord:
         """The record of a run that starts now: that of `fit`, or what a user's own Trainer shows."""
         if self.planned is not None:
             return self.planned
         settings = {name: getattr(trainer, name) for name in TRAINER_SETTINGS}
-        config = RunConfig(self.seed, model=self.config, trainer=TrainerConfig(**settings))
-        known = ["seed_everything"]
-        known += [f"model.{name}" for name in self.config.arguments()]
-        known += [f"trainer.{name}" for name in TRAINER_SETTINGS]
+        of_model = self.describe_model()
+        config = replace(of_model.config, trainer=TrainerConfig(**settings))
+        known = [*(of_model.known or ()), *(f"trainer.{name}" for name in TRAINER_SETTINGS)]
         data = trainer.datamodule  # type: ignore[attr-defined]
         if isinstance(data, CorpusDataModule):
             config = replace(config, data=_data_config(data))

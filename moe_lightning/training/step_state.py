@@ -8,7 +8,12 @@ from moe_lightning.balancers.ensemble import Balancing
 from moe_lightning.config.model import ModelConfig
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.training.monitor import logs
-from moe_lightning.training.monitor.step_report import MicroBatch, StepReport, report_step
+from moe_lightning.training.monitor.step_report import (
+    CountsBetweenReports,
+    MicroBatch,
+    StepReport,
+    report_step,
+)
 from moe_lightning.training.optim.gradients import clip_to_norm, gradient_norm, values_of
 from moe_lightning.training.optim.schedule import RateSchedule
 from moe_lightning.training.optim.state import parameters_of
@@ -24,6 +29,7 @@ class StepState:
         self.mean = StepMean()
         self.report: StepReport | None = None  # of the latest logged step
         self._micro_batches: list[MicroBatch] = []  # kept only in a step that is logged
+        self._between = CountsBetweenReports()
         self._gradient_norm: Tensor | None = None
 
     def begin(self, trainer: Trainer, config: ModelConfig) -> None:
@@ -32,10 +38,11 @@ class StepState:
         self.mean = StepMean(trainer.world_size)
         self.report = None
         self._micro_batches = []
+        self._between = CountsBetweenReports()
         self._gradient_norm = None
 
     def is_logged(self, trainer: Trainer) -> bool:
-        """Whether this step is reported. The others spend nothing on statistics."""
+        """Whether this step is reported. The others only count each expert's assignments."""
         step = trainer.global_step + 1
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         return step in (1, self.schedule.steps) or (every > 0 and step % every == 0)
@@ -60,6 +67,8 @@ class StepState:
         values["train/objective"] = objective
         if self.is_logged(trainer):
             self._micro_batches.append(MicroBatch.of(values, out.routings, self.mean.tokens[-1]))
+        elif logs.has_tensorboard(trainer):
+            self._between.add(out.routings)
         if scored:
             trainer.callback_metrics["train/loss"] = out.loss.detach()  # fresh between logged steps too
         return objective
@@ -85,9 +94,12 @@ class StepState:
         seen = self._micro_batches
         self._micro_batches = []
         if any(micro_batch.scored for micro_batch in seen):
-            self.report = report_step(step, seen, config.arch, trainer.world_size)
+            self.report = report_step(step, seen, self._between, config.arch, trainer.world_size)
+            self._between = CountsBetweenReports()
             self.report.scalars.update(self.schedule.rates())
             if self._gradient_norm is not None:
                 self.report.scalars["optim/grad_norm"] = float(self._gradient_norm)
             logs.log_step(trainer, self.report, config.arch.moe_layers)
+        elif not seen:
+            self._between.steps += 1
         self.schedule.prepare(step)

@@ -1,22 +1,26 @@
 """What TensorBoard gets from a run."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard import data_compat
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams import metadata
 from tensorboard.util.tensor_util import make_ndarray
-from torch.utils.tensorboard import SummaryWriter
 
 from moe_lightning.cli import run
 from moe_lightning.training.monitor import pictures
-from moe_lightning.training.monitor.logs import verbatim, write_usage_histogram
+from moe_lightning.training.monitor.events import EventWriter
+from moe_lightning.training.monitor.tags import TAGS
+from moe_lightning.training.monitor.verbatim import verbatim
 
 LOGGED, VALIDATED, EXPERTS, LAYERS = [1, 2, 4, 6], [3, 6], 40, (1, 3)
 
@@ -76,21 +80,70 @@ def test_the_objective_is_the_loss_and_the_weighted_terms(events):
     assert values(events, "train/objective") == pytest.approx(parts)
 
 
-def test_a_histogram_has_a_bucket_for_each_expert_and_counts_the_whole_step(events):
+def test_a_histogram_has_a_bucket_for_each_expert_and_the_assignments_of_one_step(events):
     assert steps(events, "histograms") == dict.fromkeys(by_layer("expert_usage"), LOGGED)
-    violations = values(events, "max_violation/layer_3")
-    for event, violation in zip(events.Histograms("expert_usage/layer_3"), violations, strict=True):
-        counts = np.array(event.histogram_value.bucket)
+    for event in events.Histograms("expert_usage/layer_3"):
         assert event.histogram_value.bucket_limit == [expert + 0.5 for expert in range(EXPERTS)]
-        assert counts.sum() == 3 * 4 * 16 * 2  # micro-batches, windows, tokens, top_k
-        assert counts.max() / counts.mean() - 1 == pytest.approx(violation)
+        assignments = 3 * 4 * 16 * 2  # micro-batches, windows, tokens, top_k
+        assert sum(event.histogram_value.bucket) == assignments
+
+
+def test_a_histogram_is_the_mean_of_the_steps_since_the_last(fit_small):
+    flags = ["--trainer.max_steps=7", "--trainer.accumulate_grad_batches=2", "--monitor.probe_tokens=0"]
+    flags += ["--model.arch.moe.capacity_factor=0.5", "--model.arch.moe.zero_experts=2"]  # drops, empty slots
+
+    def histograms(every):
+        folder = fit_small(f"every-{every}", *flags, f"--trainer.log_every_n_steps={every}")
+        log = EventAccumulator(str(folder), {"histograms": 0}).Reload()
+        found = log.Histograms("expert_usage/layer_1")
+        return np.array([event.histogram_value.bucket for event in found]), log
+
+    each, log = histograms(1)
+    assert each.max(1) / each.mean(1) - 1 == pytest.approx(values(log, "max_violation/layer_1"), abs=1e-6)
+    expected = [each[0], each[1:4].mean(0), each[4:].mean(0)]  # at steps 1, 4 and 7
+    assert histograms(4)[0] == pytest.approx(np.array(expected))
+
+
+def descriptions(folder):
+    """By tag, as TensorBoard reads them."""
+    (log,) = EventMultiplexer({"run": str(folder)}).Reload().AllSummaryMetadata().values()
+    return {
+        tag: each.summary_description for tag, each in log.items() if not re.match("_hparams|custom_", tag)
+    }
+
+
+def test_every_tag_says_what_it_means_and_what_is_healthy(events):
+    described = descriptions(events.path)
+    assert {"sample/text_summary", "probe/similarity", *by_layer("expert_usage", "churn")} < described.keys()
+    assert [tag for tag, text in described.items() if "**Healthy:**" not in text] == []
+    assert "times its weight" in described["aux/z_weighted"] and "before its weight" in described["aux/z"]
+
+
+def test_your_own_tensorboard_logger_gets_descriptions_and_keeps_its_prefix(tmp_path):
+    logger = TensorBoardLogger(tmp_path, prefix="mine")
+    for step in (1, 2):  # as by two fits, each of which closes the file
+        EventWriter(logger).add_scalars({"val_by_source/a.txt": 2.0, "optim/muon_lr": 0.1}, step)
+        EventWriter(logger).add_text("diagnosis/collapse", "text", step)
+        logger.finalize("success")
+    described = descriptions(logger.log_dir)
+    assert "one source of a mix" in described["mine-val_by_source/a.txt"]
+    assert "Muon" in described["mine-optim/muon_lr"]
+    assert "cure" in described["diagnosis/collapse/text_summary"]
+
+
+def test_the_manual_describes_the_same_tags_in_the_same_words():
+    page = (Path(__file__).parents[2] / "docs/reference/tensorboard.md").read_text(encoding="utf-8")
+    tables = re.findall(r"^\| tag \| value \| healthy \|\n.*\n((?:\|.*\n)+)", page, re.MULTILINE)
+    rows = [f"| `{tag.name}` | {tag.meaning} | {tag.healthy} |" for tag in TAGS]
+    assert "".join(tables).splitlines() == rows
 
 
 @pytest.mark.parametrize("counts", [[0, 0, 300, 100, 100, 100, 200, 0], [0, 7, 0], [5, 0, 0, 9], [0, 0]])
 def test_tensorboard_draws_each_expert_at_its_own_height(counts, tmp_path):
-    with SummaryWriter(tmp_path) as writer:
-        write_usage_histogram(writer, "usage", torch.tensor(counts, dtype=torch.float64), step=1)
-    (file,) = tmp_path.iterdir()
+    logger = TensorBoardLogger(tmp_path)
+    EventWriter(logger).add_usage_histogram("usage", torch.tensor(counts, dtype=torch.float64), step=1)
+    logger.finalize("success")
+    (file,) = tmp_path.rglob("events.*")
     *_, event = LegacyEventFileLoader(str(file)).Load()
     buckets = make_ndarray(data_compat.migrate_value(event.summary.value[0]).tensor)
     heights = [0] * len(counts)

@@ -16,7 +16,6 @@ from moe_lightning.runs.checkpoint.files import find_checkpoint, read_contents, 
 from moe_lightning.runs.checkpoint.format import (
     INDEX,
     MODEL_PREFIX,
-    OUT_OF_TIME,
     Progress,
     Section,
     better_than_last,
@@ -24,7 +23,7 @@ from moe_lightning.runs.checkpoint.format import (
     shard_file,
 )
 from moe_lightning.runs.checkpoint.outputs import Outputs, Weights, how_outputs_differ
-from moe_lightning.runs.folder import RunFolder
+from moe_lightning.runs.folder import OUT_OF_TIME, RunFolder
 from moe_lightning.runs.moving import moved_record
 from moe_lightning.runs.record import Origin, RunRecord
 from moe_lightning.shards import local, local_rows

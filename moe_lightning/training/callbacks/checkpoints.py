@@ -30,6 +30,11 @@ class Diverged(UserError):
 
     exit_status = 3
 
+    @property
+    def reason(self) -> str:
+        """The message without its advice."""
+        return str(self).partition(". ")[0]
+
 
 def is_multiple(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)

@@ -1,7 +1,7 @@
-"""What makes a run's TensorBoard page a dashboard: charts, settings, speed, a sample and a heat map."""
+"""What makes a run's TensorBoard page a dashboard: charts, speed, a sample and a heat map."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -13,27 +13,6 @@ from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.monitor import logs
 from moe_lightning.training.monitor.pictures import usage_heat_map
 from moe_lightning.training.monitor.speed import Speedometer
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", value if isinstance(value, bool | int | float) else str(value)
-
-
-def hparams_summary(config: Mapping[str, Any]) -> Any:
-    """The run's values alone. With a list of columns too, TensorBoard would take one run's list for all.
-
-    It then opens on the settings that differ among the runs that have them. So a dense model has 0 experts.
-    """
-    from torch.utils.tensorboard.summary import hparams
-
-    values = {"model.arch.moe.num_experts": 0} | dict(flatten(config))
-    values.pop("run_dir", None)  # the row's name says that
-    _columns, own_values, _end = hparams(values, {})
-    return own_values
 
 
 def layout(routed: bool) -> dict[str, dict[str, list[Any]]]:
@@ -82,11 +61,8 @@ class Dashboard(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
         self._speedometer = Speedometer(trainer, module.model, module.run_state.clock)
-        record = module.run_state.planned  # a user's own Trainer logs its hyper-parameters itself
         for writer in logs.writers(trainer):
-            if record is not None and trainer.enable_autolog_hparams:
-                writer.file_writer.add_summary(hparams_summary(record.config.to_dict()), trainer.global_step)
-            writer.add_custom_scalars(layout(routed=module.arch.moe is not None))
+            writer.summary_writer.add_custom_scalars(layout(routed=module.arch.moe is not None))
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
         report = module.step_state.report
@@ -107,7 +83,7 @@ class Dashboard(Callback):
             self.sample = sample_text(module, self._prompt, self.monitor.sample_tokens)
         for writer in logs.writers(trainer):
             if self.sample is not None:
-                writer.add_text("sample", logs.verbatim(self.sample), step)
+                writer.add_text("sample", self.sample, step)
             if self.monitor.pictures and "expert_usage" in validation:
                 picture = usage_heat_map(validation["expert_usage"], module.arch.moe_layers)
-                writer.add_image("expert_usage/heat_map", picture, step, dataformats="HWC")
+                writer.add_picture("expert_usage/heat_map", picture, step)

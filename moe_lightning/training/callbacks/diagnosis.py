@@ -125,6 +125,6 @@ class Diagnosis(Callback):
         step = trainer.global_step
         self.findings[name] = {"step": step, "message": message}
         for writer in logs.writers(trainer):
-            writer.add_text(f"diagnosis/{name}", logs.verbatim(message.replace(". ", ".\n", 1)), step)
+            writer.add_text(f"diagnosis/{name}", message.replace(". ", ".\n", 1), step)
         if warn and trainer.is_global_zero:
             warnings.warn(f"at step {step}, {message}", SetupWarning, stacklevel=1)

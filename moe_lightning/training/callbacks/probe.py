@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -24,9 +24,7 @@ from moe_lightning.training.hooks import check_batch
 from moe_lightning.training.lightning.strategies import reshard, runs_the_model
 from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.monitor import logs, pictures
-
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
+from moe_lightning.training.monitor.events import EventWriter
 
 TYPICAL_TOKENS = 8
 
@@ -130,7 +128,7 @@ class Probe(Callback):
         layers = zip(routes.experts, arch.moe_settings, strict=True)
         self._usage[routes.step] = [usage(experts, moe.num_experts) for experts, moe in layers]
 
-    def _write_tokens(self, writer: "SummaryWriter", arch: Architecture, routes: Tensor, step: int) -> None:
+    def _write_tokens(self, writer: EventWriter, arch: Architecture, routes: Tensor, step: int) -> None:
         assert self.windows is not None
         label = self.speller.label if self.speller else str
         for layer, moe, experts in zip(arch.moe_layers, arch.moe_settings, routes, strict=True):
@@ -139,10 +137,10 @@ class Probe(Callback):
                 f"expert {expert:<3} " + "   ".join(f"{label(i)} {share:.0%}" for i, share, _ in tokens)
                 for expert, tokens in enumerate(typical)
             ]
-            writer.add_text(f"typical_tokens/layer_{layer}", logs.verbatim("\n".join(lines)), step)
+            writer.add_text(f"typical_tokens/layer_{layer}", "\n".join(lines), step)
 
     def _draw(
-        self, writer: "SummaryWriter", arch: Architecture, routes: Tensor, similarity: list[Tensor], step: int
+        self, writer: EventWriter, arch: Architecture, routes: Tensor, similarity: list[Tensor], step: int
     ) -> None:
         layers = arch.moe_layers
         history = [torch.stack(steps, dim=-1).numpy() for steps in zip(*self._usage.values(), strict=True)]
@@ -155,4 +153,4 @@ class Probe(Callback):
             pairs = [co_activation(experts, moe.num_experts).numpy() for experts, moe in by_layer]
             drawn["co_activation"] = pictures.co_activation_map(pairs, layers)
         for name, picture in drawn.items():
-            writer.add_image(f"probe/{name}", picture, step, dataformats="HWC")
+            writer.add_picture(f"probe/{name}", picture, step)

@@ -16,11 +16,10 @@ from moe_lightning.errors import UserError, require
 from moe_lightning.model.accounting import skeleton
 from moe_lightning.parallel.collectives import gather_from_processes
 from moe_lightning.runs.checkpoint import Checkpoint
-from moe_lightning.runs.checkpoint.format import OUT_OF_TIME
 from moe_lightning.runs.finished import keep_finished
-from moe_lightning.runs.folder import RunFolder
+from moe_lightning.runs.folder import OUT_OF_TIME, RunFolder
 from moe_lightning.runs.record import Change, RunRecord
-from moe_lightning.training.callbacks.checkpoints import SafeCheckpoints
+from moe_lightning.training.callbacks.checkpoints import Diverged, SafeCheckpoints
 from moe_lightning.training.callbacks.dashboard import Dashboard
 from moe_lightning.training.callbacks.diagnosis import Diagnosis
 from moe_lightning.training.callbacks.probe import Probe
@@ -29,7 +28,7 @@ from moe_lightning.training.fitting.memory import check_memory
 from moe_lightning.training.fitting.setup import RunSetup, absolute
 from moe_lightning.training.lightning.strategies import is_launched_externally
 from moe_lightning.training.module import LanguageModelModule
-from moe_lightning.training.monitor.logs import RunLogger
+from moe_lightning.training.monitor.loggers import RunLogger, finishing_wandb_run, name_loggers
 from moe_lightning.training.summary import Conditions, summarize, summarize_training
 
 
@@ -94,9 +93,14 @@ class Attempt:
         # No file stays mapped into memory, since it may be about to be replaced.
         self._continued = None
         self.setup.start = None
-        self.trainer.fit(
-            self.module, datamodule=self.setup.datamodule, ckpt_path=ckpt_path, weights_only=True
-        )
+        data = self.setup.datamodule
+        try:
+            with finishing_wandb_run(self.trainer):
+                self.trainer.fit(self.module, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
+        except Diverged as error:
+            if self.folder is not None and self.trainer.is_global_zero:
+                self.folder.write_divergence(error.reason)
+            raise
         if not self.trainer.is_global_zero:
             return None
         summary = {**summarize_training(self.module, self.conditions), "sample": self._dashboard.sample}
@@ -213,6 +217,7 @@ class Attempt:
         self.folder.write_record(self.record)
         self.folder.write_config(config.to_dict())
         self.folder.summary.unlink(missing_ok=True)
+        self.folder.diverged.unlink(missing_ok=True)
 
     def _new_folder(self) -> RunFolder:
         trainer = self.trainer
@@ -254,3 +259,4 @@ class Attempt:
             if config.trainer.logger is not False:
                 trainer.loggers = [RunLogger(path, self.first_step), *trainer.loggers]
         trainer.callbacks += added
+        name_loggers(trainer)

@@ -1,8 +1,11 @@
 """Every use of Lightning's private names. tests/training/test_compat.py checks each."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.optim import Optimizer
 
@@ -72,3 +75,53 @@ def unscale_before_clipping(optimizer: Optimizer) -> None:
 def shard_over_all_processes(strategy: ModelParallelStrategy) -> None:
     """The strategy is made before the Trainer has counted the devices."""
     strategy._data_parallel_size = strategy.num_nodes * strategy.num_processes
+
+
+def event_file_of(logger: TensorBoardLogger) -> Any:
+    """What takes a whole summary. It is opened again if an earlier `fit` has closed it."""
+    return logger.experiment._get_file_writer()
+
+
+def metric_prefix(logger: TensorBoardLogger) -> str:
+    """What the logger puts before each scalar's tag."""
+    return logger._prefix + logger.LOGGER_JOIN_CHAR if logger._prefix else ""
+
+
+def name_mlflow_run(logger: MLFlowLogger, name: str) -> None:
+    """Name the run that the logger is going to open, unless it has a name or an id."""
+    if logger._run_name is None and logger._run_id is None and "mlflow.runName" not in (logger.tags or {}):
+        logger._run_name = name
+
+
+def name_wandb_run(logger: WandbLogger, name: str) -> None:
+    """Name the run that the logger is going to open, unless it has a name or an id."""
+    arguments = logger._wandb_init
+    if arguments["name"] is None and arguments["id"] is None and logger._experiment is None:
+        arguments["name"] = name
+
+
+def _holders_of_hyperparameters(trainer: Trainer) -> list[Any]:
+    holders = [trainer.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
+    return [holder for holder in holders if holder is not None and holder._log_hyperparams]
+
+
+def hyperparameters_to_log(trainer: Trainer) -> dict[str, Any]:
+    """What Lightning would log: all that the module and the DataModule gave to `save_hyperparameters`."""
+    return {
+        name: value
+        for holder in _holders_of_hyperparameters(trainer)
+        for name, value in holder.hparams_initial.items()
+        if not name.startswith("_")
+    }
+
+
+@contextmanager
+def no_hyperparameters_logged(trainer: Trainer) -> Iterator[None]:
+    holders = _holders_of_hyperparameters(trainer)
+    for holder in holders:
+        holder._log_hyperparams = False
+    try:
+        yield
+    finally:
+        for holder in holders:
+            holder._log_hyperparams = True

@@ -3,7 +3,7 @@
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 
-from moe_lightning.runs.checkpoint.format import OUT_OF_TIME
+from moe_lightning.runs.folder import OUT_OF_TIME
 
 
 def stop_reason(trainer: Trainer) -> str | None:

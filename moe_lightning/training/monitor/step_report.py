@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_lightning.model.architecture import Architecture
@@ -18,6 +19,7 @@ class StepReport(NamedTuple):
     step: int
     scalars: dict[str, float]  # by TensorBoard tag
     usage: dict[str, Tensor] | None  # see ExpertUsage.compute; None for a dense model
+    mean_counts: list[Tensor]  # an [experts] for each layer: the mean of the steps since the last report
 
 
 class MicroBatch(NamedTuple):
@@ -33,7 +35,35 @@ class MicroBatch(NamedTuple):
         return cls(detached, ExpertUsage.observe(routings), scored)
 
 
-def report_step(step: int, seen: Sequence[MicroBatch], arch: Architecture, processes: int) -> StepReport:
+class CountsBetweenReports:
+    """The assignments in the steps that are not logged. They stay on the device, so no step waits for it."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.counts: Tensor | None = None  # [layers, experts]
+
+    @torch.no_grad()
+    def add(self, routings: Sequence[Routing]) -> None:
+        """This counts as `ExpertUsage.observe` does, with half the operations."""
+        if not routings:
+            return
+        if self.counts is None:
+            most = max(routing.num_experts for routing in routings)
+            self.counts = routings[0].experts.new_zeros(len(routings), most)
+        for counts, routing in zip(self.counts, routings, strict=True):
+            counted = torch.logical_or(routing.weights, routing.dropped) & routing.mask[:, None]
+            counts.scatter_add_(0, routing.experts.flatten(), counted.flatten().long())
+
+    def as_observed(self, like: Tensor) -> Tensor:
+        """The counts, padded to the shape of what `ExpertUsage.observe` gives."""
+        if self.counts is None:
+            return torch.zeros_like(like)
+        return F.pad(self.counts.to(like), (0, like.shape[1] - self.counts.shape[1]))
+
+
+def report_step(
+    step: int, seen: Sequence[MicroBatch], between: CountsBetweenReports, arch: Architecture, processes: int
+) -> StepReport:
     """All processes must call it."""
     tags = list(seen[0].values)
     sums = Sums(len(tags))
@@ -42,8 +72,18 @@ def report_step(step: int, seen: Sequence[MicroBatch], arch: Architecture, proce
     values = torch.stack([torch.stack(list(each.values.values())) for each in seen]).cpu().double()
     scored = torch.tensor([each.scored for each in seen], dtype=torch.float64, device="cpu")
     sums.update(scored @ values)
-    usage.update(torch.stack([each.usage for each in seen]).cpu().double().sum(0))
-    sum_metrics_over_processes(sums, usage)
+    observed = [each.usage for each in seen]
+    observed.append(between.as_observed(like=observed[0]))
+    tables = torch.stack(observed).cpu().double()
+    usage.update(tables[:-1].sum(0))
+    earlier = Sums(*tables.shape[1:])
+    earlier.update(tables[-1])
+    sum_metrics_over_processes(sums, usage, earlier)
     means = sums.compute() / (sum(micro_batch.scored for micro_batch in seen) * processes)
     scalars = dict(zip(tags, means.tolist(), strict=True))
-    return StepReport(step, scalars, usage.compute() if arch.moe else None)
+    if arch.moe is None:
+        return StepReport(step, scalars, None, [])
+    figures = usage.compute()
+    layers = zip(figures["counts"], earlier.compute(), strict=True)
+    mean_counts = [(now + before[: len(now)]) / (between.steps + 1) for now, before in layers]
+    return StepReport(step, scalars, figures, mean_counts)
