@@ -1,12 +1,15 @@
 """The interface of a corpus. `store` tokenises it once into the cache, and `stream` while training."""
 
+import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
+from moe_lightning.data.cache import fingerprint
 from moe_lightning.data.held_out.excerpts import TrainedText, ValidationText, share_trained_on
 from moe_lightning.data.packing import Documents, RecordCounts, Rows, check_records
 from moe_lightning.data.previews import Preview, show_tokens
@@ -76,6 +79,13 @@ def describe_validation(entry: WeightedSource, settings: DataSettings) -> str:
     return f"the {'start' if settings.stream else 'end'} of {entry.name}"
 
 
+def describe_leak(overlap: float | None) -> str | None:
+    """How much trained text is scored, if that matters. It cannot be with `holdout: sample`."""
+    if overlap is None or overlap <= MAX_OVERLAP:
+        return None
+    return f"{overlap:.1%} of the validation text is also trained on"
+
+
 class CorpusSource(Protocol):
     @property
     def name(self) -> str: ...
@@ -138,10 +148,29 @@ class Corpus(ABC, Generic[Cursor]):
 
     @property
     def leak(self) -> str | None:
-        """How much trained text is scored, if that matters. It cannot be with `holdout: sample`."""
-        if self.val_overlap <= MAX_OVERLAP:
-            return None
-        return f"{self.val_overlap:.1%} of the validation text is also trained on"
+        return describe_leak(self.val_overlap)
+
+    @property
+    def bytes_per_token(self) -> float:
+        """Of the training text."""
+        return sum(source.share * self._bytes_per_token(number) for number, source in enumerate(self.sources))
+
+    def filled_share(self, context_length: int) -> float:
+        """The share of a training batch that is not padding."""
+        pairs = zip(self.sources, self.training_rows(context_length), strict=True)
+        return sum(
+            source.share * (1 if rows is None else float(rows.sizes.mean()) / rows.width)
+            for source, rows in pairs
+        )
+
+    def validation_text_sha256(self) -> str:
+        """A hash of all validation text, which is the same for every tokenizer that keeps a text as it is.
+
+        A mean over all tokens does not change with the sources' order, or if each text comes twice.
+        """
+        counts = Counter(self._text_sha256(number) for number in range(len(self.sources)))
+        repeats = math.gcd(*counts.values())
+        return fingerprint(sorted([digest, count // repeats] for digest, count in counts.items()))
 
     @property
     def is_packed(self) -> bool:
@@ -253,6 +282,13 @@ class Corpus(ABC, Generic[Cursor]):
     @abstractmethod
     def held_out_text(self, source: int) -> Iterable[ValidationText]:
         """A source's validation text, or a part from all over it."""
+
+    @abstractmethod
+    def _text_sha256(self, source: int) -> str:
+        """The `TextDigest` of a source's validation text."""
+
+    @abstractmethod
+    def _bytes_per_token(self, source: int) -> float: ...
 
     @abstractmethod
     def _first_piece(self, source: int) -> np.ndarray:

@@ -211,6 +211,17 @@ class CorpusDataModule(_MutableSettings, LightningDataModule):
         """The share of this validation text that is in the other's training text, if that can be told."""
         return self._current_corpus().share_trained_on(trained._current_corpus())
 
+    def bytes_per_token(self) -> float:
+        """Of the training text."""
+        return self._current_corpus().bytes_per_token
+
+    def filled_share(self) -> float:
+        """The share of a training batch that is not padding."""
+        return self._current_corpus().filled_share(self._bound.context_length)
+
+    def validation_text_sha256(self) -> str:
+        return self._current_corpus().validation_text_sha256()
+
     def _layout(self) -> Layout:
         binding = self._bound
         return Layout(

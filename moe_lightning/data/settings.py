@@ -58,6 +58,10 @@ class DataSettings:
             earlier have legacy, which keeps their split and their windows.
         markers: How a special token's spelling in a plain text is read: as text, or as that token (tokens).
             If null it is text, but a text that looks like a chat in its template is refused.
+        val_bytes: Validate on about this many bytes of each source's held-out text, the same ones for every
+            tokenizer. With val_tokens null, runs then compare whatever their tokenizers and contexts.
+        val_without: Other corpora, as in {b: {source: b.txt}}, each with the data settings in which it
+            differs. What they train on is not scored either. A study of several corpora sets it.
     """
 
     source: str | list[str] | dict[str, Any] = setting(BUILT_IN, Effect.READING, is_path=True)
@@ -91,9 +95,12 @@ class DataSettings:
     token_dtype: TokenType = "uint16"
     holdout: Holdout = setting("sample", Effect.FIXED, kept=True)
     markers: Markers | None = setting(None, Effect.FIXED, kept=True)
+    val_bytes: int | None = None
+    val_without: dict[str, Any] | None = setting(None, Effect.READING, is_path=True)
 
     def __post_init__(self) -> None:
         self._require_at_least("val_tokens", 1)
+        self._require_at_least("val_bytes", 1)
         self._require_at_least("bpe_vocab_size", 257)
         self._require_at_least("max_tokens", 2)
         self._require_at_least("batch_size", 1)
@@ -117,7 +124,24 @@ class DataSettings:
             raise UserError(
                 "data.shuffle_buffer is for data.stream: a store is shuffled whole. Set it to null"
             )
+        if self.stream and self.val_bytes is not None:
+            raise UserError("data.val_bytes chooses from a store, and data.stream has none. Set it to null")
         self._parse_mix()  # this checks the settings of each source
+        self.other_corpora()
+
+    def other_corpora(self) -> list["DataSettings"]:
+        """Those of `val_without`."""
+        others = []
+        for name, entry in (self.val_without or {}).items():
+            if not isinstance(entry, dict) or not entry.keys() <= self.as_dict().keys() - {"val_without"}:
+                raise UserError(
+                    f"{name} in data.val_without must hold data settings, as in {{source: b.txt}}"
+                )
+            other = replace(self, **entry, val_without=None)
+            if self.stream or other.stream or self.holdout != "sample":
+                raise UserError("data.val_without needs data.holdout=sample, and no stream. Set it to null")
+            others.append(other)
+        return others
 
     def _require_at_least(self, name: str, least: int) -> None:
         value = getattr(self, name)

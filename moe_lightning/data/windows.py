@@ -130,13 +130,16 @@ class ValidationWindows:
         self.unknown_characters = 0  # that a character model never saw, and that are therefore not scored
         self._sources = sources
         self.sources = [each.tokens if isinstance(each, Rows) else each for each in sources]
+        self.is_whole = True  # whether they hold all that the sources have to score
         spans = [np.empty((0, 3), np.int64)]
         for number, (source, share) in enumerate(zip(sources, shares, strict=True)):
             wanted = math.inf if limit is None else max(round(limit * share), 1)
             if isinstance(source, Rows):
                 starts, sizes = _spread_rows(source, wanted)
+                self.is_whole &= len(starts) == len(source) and not source.counts.cut + source.counts.left_out
             else:
                 starts, sizes = _spread_windows(len(source) - 1, wanted, context_length)
+                self.is_whole &= len(source) - 1 <= wanted
             spans.append(np.stack([np.full(len(starts), number), starts, sizes], axis=1))
         self.spans = np.concatenate(spans)  # [windows, (source, first token or row, targets)]
 

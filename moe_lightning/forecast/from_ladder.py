@@ -23,6 +23,7 @@ from moe_lightning.forecast.reporting.sections import no_plan_sentence
 from moe_lightning.forecast.results import AgainstBaseline, ForecastResults, LadderCost, read_forecast
 from moe_lightning.launch.launcher import Ready, unfinished
 from moe_lightning.launch.planned import PlannedRun
+from moe_lightning.runs.comparing import NATS_PER_TOKEN
 from moe_lightning.study.design.definition import AUTOMATIC, ArmDefinition
 from moe_lightning.study.design.protocol import StudyProtocol
 from moe_lightning.study.design.request import StudyRequest
@@ -65,6 +66,11 @@ def open_ladder(request: StudyRequest, settings: LadderSettings) -> tuple[Ladder
     resolver = StudyResolver(with_families(request, further))
     # Further families, widths, tokens and budgets share the folder, and so the runs that are there.
     study, folder = open_study(resolver, "forecast", [arm.name for arm in further])
+    require(
+        study.unit == NATS_PER_TOKEN,
+        "a forecast's laws are in nats per token, and these arms differ in tokenizer. "
+        "Give them one, or set them against each other at one size with compare",
+    )
     if request.protocol.seeds is None:  # a law averages over its runs, so one seed is enough
         study = replace(study, protocol=replace(study.protocol, seeds=study.seeds[:1]))
     return Ladder(study, folder.path, settings.widths, settings.token_counts()), resolver

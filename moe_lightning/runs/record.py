@@ -1,6 +1,7 @@
 """What a run is: its settings, its three identities, its command, and each change made on continuing.
 
 Whatever wants to know whether two things are the same asks `differences`, or one of the methods built on it.
+Whether the losses of two different runs compare is the question of `comparing.py`.
 """
 
 import hashlib
@@ -24,6 +25,8 @@ TOKENIZER = "what data.tokenizer gives"
 VALIDATION = "the validation text of data.source"
 START = "the weights that the run started from"
 CHANGES = "what was changed on continuing"
+# Lightning's callbacks that leave the weights alone. Any other may change them, as an EMA does.
+WATCHING_CALLBACKS = ("Monitor", "ModelCheckpoint", "ModelSummary", "ProgressBar", "Timer", "EarlyStopping")
 
 
 class Identity(Enum):
@@ -71,14 +74,24 @@ class TrainingIdentity:
     data_sha256: str | None = None  # None for a stream, and for a DataModule of the user's own
     windows_per_step: int | None = None
     changes: tuple[Change, ...] = ()
+    bytes_per_token: float | None = None  # of the training text
 
 
 @dataclass(frozen=True)
 class ScoringIdentity:
-    """The very tokens that validation scores."""
+    """The very tokens that validation scores, and the text that they stand for."""
 
     val_sha256: str | None = None
     val_tokens: int | None = None  # how many of them were scored, once a validation has run
+    # These two are known only if the tokens are all of the held-out text.
+    text_sha256: str | None = None
+    text_tokens: int | None = None
+    val_overlap: float | None = None  # the share of the scored text that is trained on too
+
+    @property
+    def whole_text(self) -> str | None:
+        """The hash of the held-out text, unless only a part of it is scored."""
+        return self.text_sha256 if self.val_tokens in (None, self.text_tokens) else None
 
 
 @dataclass(frozen=True)
@@ -140,18 +153,14 @@ class RunRecord:
 
     def recipe_differences(self, other: "RunRecord") -> list[Difference]:
         """Empty if the two are seeds of one experiment, whose losses may be averaged."""
-        found = differences(self, other, *Identity)
-        return [each for each in found if each.key != "seed_everything"]
+        return self.differences_in_making(other) + differences(self, other, Identity.SCORING)
 
-    def why_losses_differ_in_kind(self, other: "RunRecord") -> str | None:
-        """Why the validation losses of the two cannot be compared, or None if they can."""
-        for record in (self, other):
-            if record.scoring.val_sha256 is None and record.training.data_sha256 is None:
-                return "nothing shows which tokens one of them was scored on"
-        found = differences(self, other, Identity.SCORING)
-        if not found:
-            return None
-        return f"they are scored on other validation tokens: {describe(found[0])}"
+    def differences_in_making(self, other: "RunRecord") -> list[Difference]:
+        """All but the seed that may have made the weights of the two differ."""
+        found = differences(self, other, Identity.MODEL, Identity.TRAINING)
+        if self.knows("trainer.callbacks") and other.knows("trainer.callbacks"):
+            found += _fact("trainer.callbacks", _acting_callbacks(self), _acting_callbacks(other))
+        return [each for each in found if each.key != "seed_everything"]
 
     def to_dict(self) -> dict[str, Any]:
         origin = None
@@ -282,6 +291,16 @@ def _start(record: RunRecord) -> str:
     if record.origin is None:
         return "the seed's"
     return record.origin.source or record.origin.verb
+
+
+def _acting_callbacks(record: RunRecord) -> list[Any]:
+    callbacks = record.config.trainer.callbacks or []
+    acting = []
+    for callback in callbacks if isinstance(callbacks, list) else [callbacks]:
+        class_path = str(lookup(callback, "class_path"))
+        if not (class_path.startswith("lightning.") and class_path.endswith(WATCHING_CALLBACKS)):
+            acting.append(callback)
+    return acting
 
 
 def _deciding_changes(record: RunRecord) -> list[Change]:

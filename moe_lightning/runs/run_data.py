@@ -17,7 +17,7 @@ SCORE_ALL_OF_IT: dict[str, Any] = {"val_fraction": 1.0, "val_tokens": None}
 # Settings by which the user says which part of a source is meant.
 CHOOSING_A_PART = {"split", "val_split", "val_source", "val_fraction", "subset", "revision"}
 # Settings that leave the text as it is, so that its hash must still be the run's.
-READING_THE_SAME_TEXT = {"batch_size", "num_workers", "val_tokens"}
+READING_THE_SAME_TEXT = {"batch_size", "num_workers", "val_tokens", "val_bytes", "val_without"}
 TOKENS_PER_BATCH = 2048
 
 

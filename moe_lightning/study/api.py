@@ -15,7 +15,7 @@ from moe_lightning.report.plain_data import to_plain
 from moe_lightning.report.terminal import print_sections
 from moe_lightning.runs.command_line import ConfigNames, python_arguments
 from moe_lightning.study.design.request import StudyRequest, read_request
-from moe_lightning.study.design.resolving import StudyResolver
+from moe_lightning.study.design.resolving import AsBegun, StudyResolver
 from moe_lightning.study.judging.existing import open_existing
 from moe_lightning.study.judging.gathering import gather
 from moe_lightning.study.judging.outline import plan_study
@@ -23,7 +23,7 @@ from moe_lightning.study.reporting.files import PAGE, write_report
 from moe_lightning.study.reporting.sections import plan_sections
 from moe_lightning.study.reporting.table import write_table
 from moe_lightning.study.results import StudyPlan, StudyResults
-from moe_lightning.study.running.estimates import Pace, measure_paces, seconds_left
+from moe_lightning.study.running.estimates import Pace, budget_steps, measure_paces, seconds_left
 from moe_lightning.study.running.folder import StudyFolder, open_study
 from moe_lightning.study.running.launchers import make_launcher
 from moe_lightning.study.running.runs import StudyRuns
@@ -68,8 +68,12 @@ class StudyJob:
         self.request = request
         resolver = StudyResolver(request)
         self.study, self.folder = open_study(resolver, "compare")
-        self.runs = StudyRuns(self.study, self.folder.path)
         self.launcher = make_launcher(resolver, self.study.protocol.parallel, self.folder.path, scratch)
+        if request.budget_seconds and self.study.budget_steps is None:
+            assert isinstance(self.launcher, LocalLauncher)
+            steps = budget_steps(self.study, self.launcher, request.budget_seconds)
+            self.study = resolver.resolve(AsBegun(budget_steps=steps))
+        self.runs = StudyRuns(self.study, self.folder.path)
         # The speed of a cluster's login node says nothing, so only a local study has an estimate of time.
         self.slots = len(self.launcher.slots) if isinstance(self.launcher, LocalLauncher) else None
         self.paces = {arm.name: Pace() for arm in self.study.arms}

@@ -27,10 +27,10 @@ from moe_lightning.study.results import (
     RunGroupWithCurves,
     StudyOutline,
     StudyResults,
-    have_same_tokens,
 )
 
 TIME_TOLERANCE = 0.05
+FLOPS_TOLERANCE = 0.05
 MANY_ARMS = 4
 
 before_training = CaveatChecks[StudyOutline]()  # these are shown with the plan, and again with the results
@@ -56,9 +56,9 @@ def leaked_data(study: StudyOutline) -> Iterator[Caveat]:
 
 @before_training
 def repeated_data(study: StudyOutline) -> Iterator[Caveat]:
-    if study.corpus_tokens and study.most_tokens > study.corpus_tokens:
+    if study.most_passes > 1:
         yield Caveat(
-            f"The data is repeated: up to {study.most_tokens / study.corpus_tokens:,.1f} passes. "
+            f"The data is repeated: up to {study.most_passes:,.1f} passes. "
             "A model with more parameters gains less from repeats, and overfits sooner."
         )
 
@@ -68,21 +68,22 @@ def unequal_parameters(study: StudyOutline) -> Iterator[Caveat]:
     for name, arm in study.arms.items():
         if abs(arm.match.off_by) > TWIN_TOLERANCE:
             other = "its MoE" if arm.match.parameters == "total" else study.baseline
+            advice = " The verdict at equal FLOPs allows for that." if arm.equal_flops else ""
             yield Caveat(
                 f"{name} does not match {other}: "
-                f"its {arm.match.parameters} parameters differ by {arm.match.off_by:+.1%}.",
+                f"its {arm.match.parameters} parameters differ by {arm.match.off_by:+.1%}.{advice}",
                 decisive=True,
             )
 
 
 @before_training
-def unequal_tokens(study: StudyOutline) -> Iterator[Caveat]:
-    baseline = study.arms[study.baseline]
-    for name, arm in study.arms.items():
-        if not have_same_tokens(arm, baseline):
+def unequal_training(study: StudyOutline) -> Iterator[Caveat]:
+    for name in study.arms:
+        if not study.have_same_training(name, study.baseline):
             yield Caveat(
-                f"{name} trains on {arm.tokens:,} tokens and {study.baseline} on {baseline.tokens:,}, "
-                "so they are not compared at equal tokens."
+                f"{name} trains on {study.amount(name):,.0f} {study.measure} and {study.baseline} on "
+                f"{study.amount(study.baseline):,.0f}, so they are not compared at equal {study.measure}.",
+                decisive=True,
             )
 
 
@@ -123,6 +124,8 @@ def overfitting(results: StudyResults) -> Iterator[Caveat]:
     for name, arm in results.arms.items():
         if arm.at_equal_time:
             groups[f"{results.baseline} in {name}'s time"] = arm.at_equal_time
+        if arm.at_equal_flops:
+            groups[f"{results.baseline} with {name}'s FLOPs"] = arm.at_equal_flops
     for name, group in groups.items():
         if not group.curves:
             continue
@@ -223,6 +226,20 @@ def unequal_times(results: StudyResults) -> Iterator[Caveat]:
     for name in results.arms:
         if doubt := doubt_about_time(results, name):
             yield Caveat(doubt)
+
+
+@after_training
+def unequal_flops(results: StudyResults) -> Iterator[Caveat]:
+    """The baseline's steps follow from the planned sizes, and are a whole number."""
+    baseline = results.arms[results.baseline]
+    for name, arm in results.arms.items():
+        matched = arm.at_equal_flops
+        if matched and matched.trained_tokens and arm.trained_tokens:
+            theirs = matched.trained_tokens * baseline.flops_per_token
+            ratio = theirs / (arm.trained_tokens * arm.flops_per_token)
+            if abs(ratio - 1) > FLOPS_TOLERANCE:
+                text = f"The FLOPs are not equal: {results.baseline} took {ratio:.2f} times {name}'s."
+                yield Caveat(text, decisive=True)
 
 
 @after_training

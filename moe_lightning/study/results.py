@@ -1,21 +1,25 @@
 """What a study plans and finds. These types are results.json and `--json`: a field's name is its key.
 
 A figure that does not exist, such as the mean loss of an arm with a run that diverged, is None.
+Every `val_loss` and every difference is in the study's `unit`.
 """
 
 import json
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from moe_lightning.report.plain_data import from_plain
 from moe_lightning.report.verdicts import Verdict
+from moe_lightning.report.wording import join_names
 from moe_lightning.runs import migrate
+from moe_lightning.runs.comparing import BITS_PER_BYTE, NATS_PER_TOKEN, Unit
 from moe_lightning.study.design.search import Search
 from moe_lightning.study.why_results import WhyResults
 
-TOKEN_TOLERANCE = 0.01  # a batch of another size rarely divides the tokens evenly
+TRAINING_TOLERANCE = 0.01  # a batch of another size rarely divides the text evenly
 
 Interval = tuple[float, float]
 
@@ -97,7 +101,7 @@ class RunGroupWithCurves(RunGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class AtEqualTime(RunGroupWithCurves):
-    """The baseline, trained for as long as an arm took."""
+    """The baseline, trained for as long as an arm took, or for as many FLOPs."""
 
     steps: float | None
     difference: Difference  # the arm minus these runs
@@ -113,7 +117,7 @@ class AgainstTwin:
 class BaselineNeeds:
     """What the baseline needs to reach an arm's loss, in multiples of what the arm needed."""
 
-    tokens: float
+    tokens: float  # or bytes, between tokenizers
     flops: float
     seconds: float | None
 
@@ -164,6 +168,11 @@ class ArmOutline:
     equal_time: bool
     seeds: list[int]
     filling_size: FillingSize | None  # None unless its steps leave the card idle
+    tokenizer: str | None = None
+    bytes_per_token: float | None = None  # of its training text
+    filled_share: float = 1.0  # of its `tokens`. The rest is padding
+    equal_flops: bool = False  # whether it is also compared at equal FLOPs
+    differs: list[str] = field(default_factory=list)  # all in which it differs from the baseline
 
     @property
     def varies_experts(self) -> bool:
@@ -202,6 +211,7 @@ class ArmResults(RunGroupWithCurves, ArmOutline):
     at_equal_time: AtEqualTime | None
     against_total_twin: AgainstTwin | None
     baseline_needs: BaselineNeeds | None
+    at_equal_flops: AtEqualTime | None = None
 
     @property
     def varies_experts(self) -> bool:
@@ -227,15 +237,41 @@ class StudyOutline:
     corpus_tokens: int | None
     leak: str | None
     arms: Mapping[str, ArmOutline]
+    unit: Unit = NATS_PER_TOKEN
+    budget_seconds: float | None = None  # the time from which the number of steps was worked out
+
+    @property
+    def measure(self) -> Literal["tokens", "bytes"]:
+        """What the amount of training is counted in."""
+        return "bytes" if self.unit == BITS_PER_BYTE else "tokens"
+
+    def amount(self, name: str, tokens: float | None = None) -> float:
+        """In the study's measure, what an arm trains on, or so many of its tokens."""
+        arm = self.arms[name]
+        if tokens is None:
+            tokens = arm.tokens * arm.filled_share
+        if self.measure == "tokens":
+            return tokens
+        assert arm.bytes_per_token is not None
+        return tokens * arm.bytes_per_token
+
+    def have_same_training(self, *names: str) -> bool:
+        amounts = [self.amount(name) for name in names]
+        return max(amounts) <= (1 + TRAINING_TOLERANCE) * min(amounts)
+
+    def what_differs(self, name: str) -> str | None:
+        """A sentence for the arm's verdict, since any of these may be why it wins or loses."""
+        differs = self.arms[name].differs
+        return f"{name} differs from {self.baseline} in {join_names(differs)}." if differs else None
 
     @property
     def trains_its_runs(self) -> bool:
         return self.clock != "none"
 
     @property
-    def most_tokens(self) -> float:
-        """The length of the longest run."""
-        return max(arm.tokens for arm in self.arms.values())
+    def most_passes(self) -> float:
+        """How often the longest run goes over its data. 0 if that is not known."""
+        return max(arm.passes or 0 for arm in self.arms.values())
 
     def launch_bound(self, name: str) -> dict[str, FillingSize]:
         """Those of this arm and the baseline whose steps leave the card idle, so that time tells nothing."""
@@ -269,9 +305,9 @@ class StudyResults(StudyOutline):
     why: WhyResults | None = None
 
     @property
-    def most_tokens(self) -> float:
+    def most_passes(self) -> float:
         budgets = [group.trained_tokens or 0 for group in self.baseline_budgets]
-        return max([super().most_tokens, *budgets])
+        return max(super().most_passes, max(budgets, default=0) / (self.corpus_tokens or math.inf))
 
     @property
     def challengers(self) -> dict[str, ArmResults]:
@@ -289,7 +325,7 @@ class StudyResults(StudyOutline):
 
 def have_same_tokens(*arms: ArmOutline) -> bool:
     tokens = [arm.tokens for arm in arms]
-    return max(tokens) <= (1 + TOKEN_TOLERANCE) * min(tokens)
+    return max(tokens) <= (1 + TRAINING_TOLERANCE) * min(tokens)
 
 
 def read_results(file: Path) -> StudyResults:

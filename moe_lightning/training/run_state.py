@@ -13,6 +13,7 @@ from moe_lightning.config.run_config import OwnClass, RunConfig
 from moe_lightning.config.trainer import TrainerConfig
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.settings import DataSettings
+from moe_lightning.data.tokenize.marks import is_scored
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.errors import UserError, require
 from moe_lightning.runs.checkpoint import Checkpoint
@@ -134,16 +135,23 @@ def record_of(config: RunConfig, tokenizer: Tokenizer | None, data: object, trai
     if not isinstance(data, CorpusDataModule):
         return RunRecord(config, model, TrainingIdentity(getattr(data, "data_sha256", None)))
     training = TrainingIdentity(data.data_sha256, data.windows_per_step(trainer))
-    return RunRecord(config, model, training, ScoringIdentity(_validation_digest(data)))
+    training = replace(training, bytes_per_token=data.bytes_per_token())
+    return RunRecord(config, model, training, scoring_of(data))
 
 
-def _validation_digest(data: CorpusDataModule) -> str:
-    """A hash of the validation set's targets."""
+def scoring_of(data: CorpusDataModule) -> ScoringIdentity:
+    """What a validation on this DataModule will score."""
     windows = data.validation_windows()
     digest = hashlib.sha256()
+    scored = 0
     for index in range(len(windows)):
-        digest.update(windows.marked(index)[1][1:].astype("<i8").tobytes())
-    return digest.hexdigest()
+        targets = windows.marked(index)[1][1:].astype("<i8")
+        digest.update(targets.tobytes())
+        scored += int(is_scored(targets).sum())
+    scoring = ScoringIdentity(digest.hexdigest(), val_overlap=data.val_overlap)
+    if not scored or not windows.is_whole or windows.unknown_characters:
+        return scoring
+    return replace(scoring, text_sha256=data.validation_text_sha256(), text_tokens=scored)
 
 
 def _data_config(data: CorpusDataModule) -> DataSettings | OwnClass:

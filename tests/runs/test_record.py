@@ -9,6 +9,7 @@ import pytest
 from moe_lightning import UserError
 from moe_lightning.config.run_config import RunConfig
 from moe_lightning.runs.checkpoint import Checkpoint
+from moe_lightning.runs.comparing import why_not_comparable
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.runs.record import (
     Change,
@@ -50,7 +51,9 @@ def with_config(config):
 def test_each_difference_falls_to_its_identity(other, differs_in):
     assert {identity for identity in Identity if differences(RECORD, other, identity)} == differs_in
     assert bool(RECORD.recipe_differences(other)) == bool(differs_in)
-    assert (RECORD.why_losses_differ_in_kind(other) is not None) == (Identity.SCORING in differs_in)
+    assert (why_not_comparable(RECORD, other) is None) == (
+        other.scoring == RECORD.scoring and other.model == RECORD.model
+    )
 
 
 def test_seeds_are_one_recipe_but_not_one_run():

@@ -152,9 +152,9 @@ def test_a_seed_that_was_continued_with_another_rate_is_not_averaged(
 def test_arms_that_were_scored_on_unequal_parts_of_the_text_get_no_verdict(compare, write_study, tmp_path):
     arms = {"whole": {}, "accumulated": {"data.batch_size": 4, "trainer.accumulate_grad_batches": 2}}
     study = write_study(arms, equal_time=False, **{"trainer.limit_val_batches": 1})
-    with pytest.raises(UserError, match=r"do not compare, .* scored tokens was 128 and is now 64"):
+    with pytest.raises(UserError, match=r"would not compare, .* Leave out trainer.limit_val_batches"):
         compare(study, "--run_dir", tmp_path)
-    assert len(written(tmp_path)) == 2  # of six
+    assert not written(tmp_path)
 
 
 def test_two_processes_cannot_run_one_study(automatic, compare, base_config):

@@ -1,5 +1,6 @@
 """Validation text, and how much of it is scored once what training has too is left out."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -19,6 +20,7 @@ from moe_lightning.data.tokenize.tokenizers import ByteTokenizer, CharTokenizer,
 BYTES_AT_ONCE = 1 << 21  # of validation text. Comparing takes about 60 bytes of memory for each
 # Only this many bytes for each of `val_tokens` are compared, from all over the held-out text.
 BYTES_PER_SCORED_TOKEN = 8
+LONGEST_WORD = 256  # bytes. Text without spaces must not be left out whole for one byte of it
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 POWERS_OF_TEN = 10 ** np.arange(1, 10)
 
@@ -134,10 +136,28 @@ class ValidationText:
         shared = HashSet(own).intersection(chunk for each in trained for chunk in each.fingerprints())
         for start, end in shared_spans(text, positions[shared.contains(own)]):
             is_shared[start:end] = True
+        return self._without(is_shared)
 
-        is_left_out = is_shared[self.first_bytes] | is_shared[self.last_bytes]
-        tokens = with_mark(self.tokens, is_left_out, UNSCORED)
-        return replace(self, tokens=tokens, text=np.where(is_shared, np.uint8(ord(BREAK)), self.text))
+    def _without(self, is_left_out: np.ndarray) -> "ValidationText":
+        """`is_left_out` has a flag for each byte. A token that is partly left out is not scored."""
+        is_touched = is_left_out[self.first_bytes] | is_left_out[self.last_bytes]
+        tokens = with_mark(self.tokens, is_touched, UNSCORED)
+        return replace(self, tokens=tokens, text=np.where(is_left_out, np.uint8(ord(BREAK)), self.text))
+
+    def without_words(self, is_left_out: np.ndarray) -> "ValidationText":
+        """Leaves out each word that has one of these bytes.
+
+        A word begins with the white space after something visible. Subword tokenizers begin a token there
+        too, so what remains is the same bytes for characters and subwords.
+        """
+        before = self.text[:-1]
+        after = self.text[1:]
+        begins_word = np.isin(after, list(b" \n")) & (before > ord(" "))
+        begins_word |= (before == ord(BREAK)) | (after == ord(BREAK))
+        words = np.append(0, begins_word.cumsum())
+        is_touched = np.bincount(words, weights=is_left_out) > 0
+        is_short = np.bincount(words) <= LONGEST_WORD
+        return self._without(is_left_out | (is_touched & is_short)[words])
 
     def scored_excerpts(self) -> tuple[np.ndarray, Documents]:
         """The tokens of the excerpts that have something left to score."""
@@ -186,6 +206,26 @@ def in_chunks(excerpts: Iterable[Excerpt], tokenizer: Tokenizer) -> Iterator[Val
             size = 0
     if chunk:
         yield ValidationText.of(chunk, tokenizer)
+
+
+class TextDigest:
+    """A hash of the bytes that are scored, and of where they are broken off. No tokenizer has a say in it."""
+
+    def __init__(self, texts: Iterable[ValidationText] = ()) -> None:
+        self._hash = hashlib.sha256()
+        self._has_begun = False
+        for text in texts:
+            self.add(text)
+
+    def add(self, text: ValidationText, skipped: int = 0) -> None:
+        data = text.text[skipped:].tobytes()
+        if not self._has_begun:
+            data = data.lstrip(BREAK)
+            self._has_begun = bool(data)
+        self._hash.update(data)
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()
 
 
 def share_trained_on(texts: Iterable[ValidationText], trained: Sequence[TrainedText]) -> float:

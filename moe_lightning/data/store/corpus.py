@@ -44,6 +44,7 @@ class StoredSource:
     is_packed: bool
     held_out: HeldOut  # in `store`, or in that of a validation source
     validation: Validation
+    text_sha256: str | None  # of the validation text, if it had to be read anyway
 
 
 class StoredCorpus(Corpus[int]):
@@ -69,6 +70,13 @@ class StoredCorpus(Corpus[int]):
 
     def held_out_text(self, source: int) -> Iterator[ValidationText]:
         return self.sources[source].held_out.texts(MEASURED_BYTES)
+
+    def _text_sha256(self, source: int) -> str:
+        return self.sources[source].text_sha256 or self.sources[source].held_out.text_sha256()
+
+    def _bytes_per_token(self, source: int) -> float:
+        end = self.sources[source].store.offsets[-1]
+        return end.text_bytes / end.tokens
 
     def _first_piece(self, source: int) -> np.ndarray:
         store = self.sources[source].store
@@ -173,6 +181,8 @@ def open_corpus(settings: DataSettings, tokenizer: Tokenizer | None = None) -> S
         parts[number] = split_without(number, excluded)
 
     trained = [part.trained for part in parts if part.trained.stop]
+    for other in settings.other_corpora():
+        trained += [source.trained for source in open_corpus(other).sources]
     sources = [_stored_source(entry, part, trained, settings) for entry, part in zip(mix, parts, strict=True)]
     in_order = [store for pair in zip(stores, val_stores, strict=True) for store in pair if store is not None]
     own_previews = [previews[entry.source] for entry in mix]
@@ -209,10 +219,12 @@ def _split(
         return _Split(store, trained, HeldOut(val_store, val_store.side(Side.TRAINING), tokenizer))
     if settings.is_sampled(entry):
         return _Split(store, trained, HeldOut(store, store.side(Side.HELD_OUT), tokenizer))
-    cut = store.start_of_tail(settings.val_fraction, tokenizer)
-    if settings.packs(entry.source, store.has_records):
-        cut = trained.start_of_record_at(cut)
-    return _Split(store, replace(trained, stop=cut), HeldOut(store, replace(trained, start=cut), tokenizer))
+    cut, bytes_before_cut = store.start_of_tail(settings.val_fraction, tokenizer)
+    if settings.packs(entry.source, store.has_records) and (start := trained.start_of_record_at(cut)) != cut:
+        cut = start
+        bytes_before_cut = 0
+    held_out = HeldOut(store, replace(trained, start=cut), tokenizer, bytes_before_cut)
+    return _Split(store, replace(trained, stop=cut), held_out)
 
 
 def _stored_source(
@@ -222,13 +234,20 @@ def _stored_source(
     held_out = split.held_out
     is_packed = settings.packs(entry.validation or entry.source, held_out.store.has_records)
     name = describe_validation(entry, settings)
-    if settings.holdout == "sample" and trained:
-        scored = held_out.scored(trained, bytes_to_compare(settings.val_tokens, entry.share))
-        validation = Validation(name, scored.tokens, scored.documents if is_packed else None, scored.left_out)
+    left_out = trained if settings.holdout == "sample" else []
+    overlap = 0.0
+    if trained and not left_out:
+        overlap = held_out.overlap(trained, settings.val_bytes or MEASURED_BYTES)
+    text_sha256 = None
+    if left_out or settings.val_bytes:
+        wanted_bytes = settings.val_bytes or bytes_to_compare(settings.val_tokens, entry.share)
+        scored = held_out.scored(left_out, wanted_bytes, whole_words=bool(settings.val_bytes))
+        documents = scored.documents if is_packed else None
+        validation = Validation(name, scored.tokens, documents, scored.left_out, overlap)
+        text_sha256 = scored.text_sha256
     else:
         tokens = held_out.store.tokens_of(held_out.selection)
         documents = held_out.selection.documents() if is_packed else None
-        overlap = held_out.overlap(trained, MEASURED_BYTES) if trained else 0.0
         validation = Validation(name, tokens, documents, overlap=overlap)
     return StoredSource(
         name=entry.name,
@@ -239,4 +258,5 @@ def _stored_source(
         is_packed=settings.packs(entry.source, split.store.has_records),
         held_out=held_out,
         validation=validation,
+        text_sha256=text_sha256,
     )

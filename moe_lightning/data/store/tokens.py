@@ -136,19 +136,24 @@ class Store:
         if self.unknown:
             raise UserError(f"{self.name}: {unknown_character(self.unknown[0])}")
 
-    def start_of_tail(self, val_fraction: float, tokenizer: Tokenizer) -> int:
-        """The first token of the held-out end. The cut is by bytes, so it is the same for all tokenizers."""
+    def start_of_tail(self, val_fraction: float, tokenizer: Tokenizer) -> tuple[int, int]:
+        """The first token of the held-out end, and how many of its bytes lie before the cut.
+
+        The cut is by bytes, so it is the same for all tokenizers.
+        """
         total_bytes = self.offsets[-1].text_bytes
         train_bytes = total_bytes - round(val_fraction * total_bytes)
-        cut = self._tokens_within(train_bytes, tokenizer) if train_bytes else 0
-        return max(min(cut, len(self.tokens) - 2), 0)  # validation needs at least an input and a target
+        within = self._tokens_within(train_bytes, tokenizer) if train_bytes else Offset(0, 0)
+        cut = max(min(within.tokens, len(self.tokens) - 2), 0)  # validation needs an input and a target
+        return cut, train_bytes - within.text_bytes
 
-    def _tokens_within(self, text_bytes: int, tokenizer: Tokenizer) -> int:
-        """How many tokens lie wholly within the first `text_bytes` bytes."""
+    def _tokens_within(self, text_bytes: int, tokenizer: Tokenizer) -> Offset:
+        """The end of the tokens that lie wholly within the first `text_bytes` bytes."""
         index = bisect_right(self.offsets, text_bytes, key=lambda offset: offset.text_bytes)
         index = min(index, len(self.offsets) - 1)
         before = self.offsets[index - 1]
         after = self.offsets[index]
         ids = ids_of(self.tokens[before.tokens : after.tokens])
         ends = tokenizer.token_bytes.astype(np.int32)[ids].cumsum(dtype=np.int32)
-        return before.tokens + int(np.searchsorted(ends, np.int32(text_bytes - before.text_bytes), "right"))
+        count = int(np.searchsorted(ends, np.int32(text_bytes - before.text_bytes), "right"))
+        return Offset(before.tokens + count, before.text_bytes + (int(ends[count - 1]) if count else 0))

@@ -10,6 +10,7 @@ import numpy as np
 from moe_lightning.data.cache import cached, entry_folder
 from moe_lightning.data.held_out.excerpts import (
     Excerpt,
+    TextDigest,
     ValidationText,
     in_chunks,
     is_in_spread,
@@ -19,16 +20,18 @@ from moe_lightning.data.held_out.excerpts import (
 from moe_lightning.data.packing import Documents
 from moe_lightning.data.store.index import Selection, ends_of
 from moe_lightning.data.store.tokens import TOKENS_FILE, Store, TokenRange
-from moe_lightning.data.tokenize.marks import MARKED_DTYPE, Tokens
+from moe_lightning.data.tokenize.marks import MARKED_DTYPE, Tokens, ids_of
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 
 DOCUMENTS_FILE = "documents.npz"
+LONGEST_CHARACTER = 4  # bytes of UTF-8
 
 
 class Scored(NamedTuple):
     tokens: Tokens
     documents: Documents
     left_out: float  # the share of the held-out text that is not scored, since it is trained on
+    text_sha256: str
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class HeldOut:
     store: Store
     selection: Selection
     tokenizer: Tokenizer
+    # A tail begins with the token in which its cut falls. These are that token's bytes before the cut.
+    bytes_before_cut: int = 0
 
     def key(self) -> list[Any]:
         """A store's name covers its tokenizer, except for the ids of characters."""
@@ -62,6 +67,22 @@ class HeldOut:
                 text = text_of(tokens, self.tokenizer, is_ids)
                 yield Excerpt(tokens, text, own_hash, is_ids, is_record, goes_on)
 
+    def _uncommon_start(self, first: ValidationText) -> int:
+        """How many bytes at the start of a tail another tokenizer may lack."""
+        if self.selection.start == 0:
+            return 0
+        ids = ids_of(first.tokens[: first.excerpts.ends[0]])
+        after_cut = int(self.tokenizer.token_bytes[ids].sum()) - self.bytes_before_cut
+        # Half a character decodes to a stand-in of another length, so this counts from the excerpt's end.
+        return max(int(first.text_ends[0]) - after_cut, 0) + LONGEST_CHARACTER
+
+    def text_sha256(self) -> str:
+        """The hash of all of it."""
+        digest = TextDigest()
+        for number, text in enumerate(self.texts(np.inf)):
+            digest.add(text, skipped=0 if number else self._uncommon_start(text))
+        return str(digest)
+
     def overlap(self, trained: Sequence[Selection], wanted_bytes: float) -> float:
         """The share of it that is trained on."""
 
@@ -71,33 +92,42 @@ class HeldOut:
         key = [self.key(), [selection_key(each) for each in trained], wanted_bytes]
         return cached(entry_folder("overlap", key), measure)["share"]
 
-    def scored(self, trained: Sequence[Selection], wanted_bytes: float) -> Scored:
-        key = [self.key(), [selection_key(each) for each in trained], wanted_bytes]
-        folder = entry_folder("validation", key)
-        content = cached(folder, lambda partial: self._write_scored(partial, trained, wanted_bytes))
+    def scored(self, trained: Sequence[Selection], wanted_bytes: float, whole_words: bool = False) -> Scored:
+        """With `whole_words`, no word is scored in part, so that all tokenizers score the very same bytes."""
+        key = [self.key(), [selection_key(each) for each in trained], wanted_bytes, whole_words]
+        folder = entry_folder("validation", [*key, self.bytes_before_cut])
+        content = cached(folder, lambda new: self._write_scored(new, trained, wanted_bytes, whole_words))
         with np.load(folder / DOCUMENTS_FILE) as columns:
             documents = Documents(**columns)
         tokens = TokenRange(folder / TOKENS_FILE, MARKED_DTYPE.str, 0, content["tokens"])
-        return Scored(tokens, documents, content["left_out"])
+        return Scored(tokens, documents, content["left_out"], content["text_sha256"])
 
     def _write_scored(
-        self, folder: Path, trained: Sequence[Selection], wanted_bytes: float
+        self, folder: Path, trained: Sequence[Selection], wanted_bytes: float, whole_words: bool
     ) -> dict[str, Any]:
         documents = []
         held_out_bytes = 0
         scored_bytes = 0
+        digest = TextDigest()
         with (folder / TOKENS_FILE).open("wb") as file:
             for text in self.texts(wanted_bytes):
                 rest = text.without_shared(trained)
                 held_out_bytes += text.scored_bytes
                 scored_bytes += rest.scored_bytes
+                if whole_words:
+                    is_left_out = rest.text != text.text
+                    if not documents:  # the first token is an input only
+                        is_left_out[: max(self._uncommon_start(text), 1)] = True
+                    rest = text.without_words(is_left_out)
+                digest.add(rest)
                 tokens, own_documents = rest.scored_excerpts()
                 file.write(tokens.astype(MARKED_DTYPE).data)
                 documents.append(own_documents)
             count = file.tell() // MARKED_DTYPE.itemsize
         ends, is_record = Documents.end_to_end(documents)
         np.savez(folder / DOCUMENTS_FILE, ends=ends, is_record=is_record)
-        return {"tokens": count, "left_out": (held_out_bytes - scored_bytes) / max(held_out_bytes, 1)}
+        left_out = (held_out_bytes - scored_bytes) / max(held_out_bytes, 1)
+        return {"tokens": count, "left_out": left_out, "text_sha256": str(digest)}
 
 
 def selection_key(selection: Selection) -> list[Any]:

@@ -15,7 +15,7 @@ from moe_lightning.data.cache import fingerprint
 from moe_lightning.data.corpus import Corpus, Gather, Layout
 from moe_lightning.data.held_out.calibration import read_ahead
 from moe_lightning.data.held_out.cutting import is_record
-from moe_lightning.data.held_out.excerpts import TrainedText, ValidationText
+from moe_lightning.data.held_out.excerpts import TextDigest, TrainedText, ValidationText
 from moe_lightning.data.packing import Documents, Rows
 from moe_lightning.data.previews import Preview, preview_sources
 from moe_lightning.data.readers.surveys import find_feature
@@ -27,6 +27,7 @@ from moe_lightning.data.stream.lanes import State, lane_batches
 from moe_lightning.data.stream.source import Position, SourceReader, StreamedSource
 from moe_lightning.data.stream.strands import Lane
 from moe_lightning.data.tokenize.encoding import Encoder
+from moe_lightning.data.tokenize.marks import ids_of
 from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.data.vocabulary import ready_tokenizer
 from moe_lightning.errors import UserError
@@ -85,6 +86,14 @@ class StreamedCorpus(Corpus[StreamCursor]):
 
     def held_out_text(self, source: int) -> Sequence[ValidationText]:
         return self.sources[source].held_out
+
+    def _text_sha256(self, source: int) -> str:
+        return str(TextDigest(self.sources[source].held_out))
+
+    def _bytes_per_token(self, source: int) -> float:
+        """An estimate, from the held-out text."""
+        tokens = np.concatenate([text.tokens for text in self.sources[source].held_out])
+        return float(self.tokenizer.token_bytes[ids_of(tokens)].mean())
 
     def _first_piece(self, source: int) -> np.ndarray:
         return self._first_tokens(source, characters=1)

@@ -149,7 +149,7 @@ class Ladder(StudyRuns):
         candidates = [
             CandidateModel(**vars(self.size_at(arm, width)), width=width) for width in sorted(widths)
         ]
-        return FamilyRuns(arm.name, runs, candidates, self.study.corpus_tokens)
+        return FamilyRuns(arm.name, runs, candidates, arm.text.corpus_tokens)
 
     def grown(self, factor: float) -> Rungs:
         """A ladder whose largest run has about that many times the FLOPs, half of the growth in its size."""

@@ -10,7 +10,7 @@ from moe_lightning.errors import warn
 from moe_lightning.runs.migrate.runs import Plain, _record, _stored_config, require_readable
 
 STUDY_MANIFEST_VERSION = 3
-STUDY_RESULTS_VERSION = 2
+STUDY_RESULTS_VERSION = 3
 
 _REPORTS_OF_RELEASE_1 = "release-0.1.0"
 # What releases 0.1.0 and 0.2.0 gave to the kept settings that they had. Any other value was the user's.
@@ -77,7 +77,7 @@ def study_folder(folder: Path) -> None:
 
 
 def study_results(results: Plain, path: Path) -> Plain:
-    """Version 1 of results.json had no prices and no search. Version 2 has gained keys since."""
+    """Version 1 of results.json had no prices and no search. Before version 3, all was in nats per token."""
     require_readable(results["format_version"], STUDY_RESULTS_VERSION, path)
     missing: Plain = {
         "clock": "whole runs",

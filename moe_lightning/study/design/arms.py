@@ -1,15 +1,18 @@
 """A study with every setting resolved: what each arm trains, and how large it is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from moe_lightning.config.run_config import RunConfig
+from moe_lightning.data.corpus import describe_leak
 from moe_lightning.launch.planned import PlannedRun, Role, summaries_of
 from moe_lightning.model.accounting import measure
 from moe_lightning.model.architecture import TWIN_TOLERANCE, Architecture
+from moe_lightning.report.wording import join_names
+from moe_lightning.runs.comparing import Unit, unit_of
 from moe_lightning.runs.record import RunRecord
 from moe_lightning.study.design.definition import ArmDefinition
 from moe_lightning.study.design.protocol import StudyProtocol
@@ -55,6 +58,15 @@ def measured_size(runs: Sequence[PlannedRun]) -> ArmSize | None:
 
 
 @dataclass(frozen=True)
+class ArmText:
+    """What an arm trains on. None stands for what is not known, such as the length of a stream."""
+
+    corpus_tokens: int | None = None
+    bytes_per_token: float | None = None
+    filled_share: float = 1.0  # of a batch. The rest is padding
+
+
+@dataclass(frozen=True)
 class Arm:
     definition: ArmDefinition
     config: RunConfig
@@ -63,6 +75,7 @@ class Arm:
     matched_total: int | None = None  # for a total or lookup twin, the total parameters of its MoE
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)  # files and digests, by what they are
     trials: tuple["Trial", ...] = ()
+    text: ArmText = ArmText()
 
     @property
     def name(self) -> str:
@@ -83,6 +96,11 @@ class Arm:
     @property
     def tokens(self) -> int:
         return self.steps * self.tokens_per_step
+
+    @property
+    def flops(self) -> float:
+        """Of a whole run, without those of its padding."""
+        return self.size.flops_per_token * self.tokens * self.text.filled_share
 
     @property
     def batch_size(self) -> int:
@@ -160,14 +178,20 @@ class Study:
     arms: list[Arm]
     baseline: Arm
     protocol: StudyProtocol
-    data_sha256: str | None  # None for a stream
-    corpus_tokens: int | None  # None for a stream
+    data_sha256: str | None  # these two are the baseline's, and None for a stream
+    corpus_tokens: int | None
     leak: str | None = None  # how validation text gets into training
     search: Search | None = None
     # By arm: the record that its runs will have, and the settings as the user gave them.
     records: dict[str, RunRecord] = field(default_factory=dict)
     given: dict[str, dict[str, Any]] = field(default_factory=dict)
     controls: list[Controls] = field(default_factory=list)  # empty unless the study asks why
+    budget_seconds: float | None = None
+    budget_steps: int | None = None  # the baseline's steps that follow from it, once they have been timed
+
+    @property
+    def unit(self) -> Unit:
+        return unit_of(self.records.values())
 
     @property
     def seeds(self) -> list[int]:
@@ -181,3 +205,18 @@ class Study:
     def is_timed(self, arm: Arm) -> bool:
         """Whether `arm` is also compared with the baseline at equal wall time."""
         return self.protocol.equal_time and arm.definition.equal_time and arm.name != self.baseline.name
+
+    def is_matched_in_flops(self, arm: Arm) -> bool:
+        """Whether it is also compared at equal FLOPs. With another tokenizer, equal text costs other work."""
+        tokenizers = {self.records[each.name].model.tokenizer_sha256 for each in (arm, self.baseline)}
+        return arm.definition.equal_time and len(tokenizers) > 1
+
+
+def leak_in(records: Mapping[str, RunRecord]) -> str | None:
+    """How validation text gets into the training of these arms, if it does."""
+    overlaps = {name: record.scoring.val_overlap or 0.0 for name, record in records.items()}
+    leaking = [name for name, overlap in overlaps.items() if describe_leak(overlap)]
+    leak = describe_leak(max(overlaps.values()))
+    if leak is None or len(leaking) == len(records):
+        return leak
+    return f"{leak} by {join_names(leaking)}"

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from moe_lightning.data.locations import locate_data
 from moe_lightning.errors import UserError, require
 from moe_lightning.study.design.protocol import PROTOCOL_KEYS
 from moe_lightning.study.design.search import Search, parse_search
@@ -23,8 +24,10 @@ STUDY_KEYS = (
     "slurm",
     "timed_at_once",
     "why",
+    "budget",
     *PROTOCOL_KEYS,
 )
+SCORING_KEYS = ("data.val_tokens", "data.val_bytes", "data.val_without")
 
 
 @dataclass(frozen=True)
@@ -104,11 +107,24 @@ def parse_arms(listed: Any, path: Path) -> list[ArmDefinition]:
     if not isinstance(listed, dict) or len(listed) < 2:
         raise UserError(f"{path} needs at least two arms, each as `name: {{setting: value}}` under `arms`")
     arms = [parse_arm(name, overrides) for name, overrides in listed.items()]
+    arms = [replace(arm, overrides=located(arm.overrides, path.parent)) for arm in arms]
     owners: dict[str, str] = {}
     for arm in arms:
         owner = owners.setdefault(arm.folder_name.casefold(), arm.name)  # some file systems ignore case
         require(owner == arm.name, f"arms {owner!r} and {arm.name!r} would share a folder. Rename one")
     return arms
+
+
+def located(overrides: dict[str, Any], beside: Path) -> dict[str, Any]:
+    """An arm's files may lie beside the study file, as those of a config may."""
+    found = dict(overrides)
+    for key, value in overrides.items():
+        section, _, name = key.partition(".")
+        if section == "data" and name:
+            found[key] = locate_data({name: value}, beside)[name]
+        elif section == "data" and isinstance(value, Mapping):
+            found[key] = locate_data(value, beside)
+    return found
 
 
 def parse_arm(name: Any, given: Any) -> ArmDefinition:
@@ -135,8 +151,8 @@ def parse_arm(name: Any, given: Any) -> ArmDefinition:
 
     for key, _ in dotted(overrides):
         require(
-            not changes_tokens(key),
-            f"arm {name} sets {key}, but losses compare only on the same tokens. Set it for the whole study",
+            not key.startswith(SCORING_KEYS),
+            f"arm {name} sets {key}, but losses compare only on the same text. Set it for the whole study",
         )
         require(
             key.partition(".")[0] not in STUDY_KEYS,

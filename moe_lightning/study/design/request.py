@@ -5,18 +5,24 @@ from typing import Any, Literal
 
 from moe_lightning.config.arguments import Arguments
 from moe_lightning.config.parser import Parser
-from moe_lightning.errors import require
+from moe_lightning.durations import parse_seconds
+from moe_lightning.errors import UserError, require
 from moe_lightning.launch.slurm.config import SlurmConfig
 from moe_lightning.launch.turns import Timing
 from moe_lightning.runs.command_line import read_arguments
 from moe_lightning.study.design.begun import study_with_quickstart
 from moe_lightning.study.design.definition import AUTOMATIC, StudyDefinition, is_study, parse_definition
+from moe_lightning.study.design.equal_training import STEPS, has_own_steps
 from moe_lightning.study.design.protocol import PROTOCOL_KEYS, StudyProtocol
 from moe_lightning.training.fitting.setup import AddFlags, RunSetup
 
 WHY_HELP = (
     "Also train two controls, a hash in place of the router and a lookup table in place of the experts, and "
     "say where the MoE's gain comes from. A finished study trains only these."
+)
+BUDGET_HELP = (
+    "A time for a run, such as 90s, in place of trainer.max_steps. The first arm gets the steps that fit "
+    "into it, and the others as much training. Not to be confused with --budgets."
 )
 
 
@@ -42,6 +48,7 @@ class StudyRequest:
     protocol: StudyProtocol
     timing: Timing
     slurm: SlurmConfig | None  # None if the runs train on this machine
+    budget_seconds: float | None = None
 
     @property
     def why(self) -> bool:
@@ -70,6 +77,7 @@ def read_request(
             add_flags(parser)
         if verb == "compare":
             parser.add_argument("--why", type=bool, nargs="?", const=True, default=False, help=WHY_HELP)
+            parser.add_argument("--budget", type=Any, metavar="TIME", help=BUDGET_HELP)
         parser.add_class_arguments(StudyProtocol, instantiate=False)
         parser.add_class_arguments(LaunchSettings, instantiate=False)
         parser.add_class_arguments(SlurmConfig, "slurm", instantiate=False)
@@ -82,9 +90,33 @@ def read_request(
     flags = setup.flags
     protocol = StudyProtocol(**{key: flags[key] for key in PROTOCOL_KEYS})
     require(flags.timed_at_once >= 1, "timed_at_once must be at least 1")
-    return StudyRequest(
-        definition, name, setup, protocol, Timing(at_once=flags.timed_at_once), slurm_of(setup)
+    timing = Timing(at_once=flags.timed_at_once)
+    budget_seconds = budget_of(setup, definition) if verb == "compare" else None
+    return StudyRequest(definition, name, setup, protocol, timing, slurm_of(setup), budget_seconds)
+
+
+def budget_of(setup: RunSetup, definition: StudyDefinition) -> float | None:
+    budget = setup.flags.budget
+    if budget is None:
+        return None
+    seconds = parse_seconds(str(budget))
+    if seconds is None:
+        raise UserError(
+            f"--budget {str(budget)[:40]!r} is not a time. Write it as in 90s, 10min or 2h. "
+            "For the baseline at multiples of its steps, the flag is --budgets"
+        )
+    require(
+        setup.arguments.flagged(STEPS) is None, f"--budget and --{STEPS} both set the runs' length. Drop one"
     )
+    for arm in definition.arms:
+        require(
+            not has_own_steps(arm), f"--budget and arm {arm.name}'s {STEPS} both set its length. Drop one"
+        )
+    require(
+        setup.flags.launcher == "local",
+        f"--budget times steps on this machine, and the jobs run on others. Give --{STEPS}",
+    )
+    return seconds
 
 
 def take_definition(arguments: Arguments) -> tuple[StudyDefinition, str, Arguments]:

@@ -1,5 +1,6 @@
 """From what the user asks to a study's arms and their trials, each checked as `fit` would check it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,10 +15,14 @@ from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.data.sources.mix import list_sources
 from moe_lightning.errors import UserError, require
 from moe_lightning.launch.provenance import digests, own_source
+from moe_lightning.runs.comparing import PART_OF_THE_TEXT, unit_of, why_not_comparable
 from moe_lightning.runs.record import RunRecord
-from moe_lightning.study.design.arms import Arm, ArmSize, Controls, Study
+from moe_lightning.study.design.arms import Arm, ArmSize, ArmText, Controls, Study, leak_in
 from moe_lightning.study.design.controls import with_controls
 from moe_lightning.study.design.definition import AUTOMATIC, ArmDefinition
+from moe_lightning.study.design.equal_training import STEPS, equal_steps, has_own_steps
+from moe_lightning.study.design.held_out import cure_for, one_text_for, with_shared_val_source
+from moe_lightning.study.design.protocol import StudyProtocol
 from moe_lightning.study.design.request import StudyRequest
 from moe_lightning.study.design.search import Search
 from moe_lightning.study.design.trials import rate_trials, search_trials
@@ -34,12 +39,14 @@ class AsBegun:
 
     search: Search | None = None
     defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by arm folder, then dotted key
+    budget_steps: int | None = None
 
 
 class OpenedData(NamedTuple):
     module: CorpusDataModule
     record: RunRecord  # of the first arm that read it
     inputs: dict[str, dict[str, str]]
+    text: ArmText
 
 
 class StudyResolver:
@@ -49,6 +56,7 @@ class StudyResolver:
         self.trainers: list[Trainer] = []
         self.configs: list[RunConfig] = []
         self._opened: dict[str, OpenedData] = {}  # by the settings that decide the tokens
+        self._scoring: Layer = {}  # what makes all arms score one text, if they would not by themselves
 
     def resolve(self, begun: AsBegun | None = None) -> Study:
         """Check every arm and trial, and read the data."""
@@ -66,31 +74,21 @@ class StudyResolver:
             "or name the arms in a study file",
         )
 
-        arms: dict[str, Arm] = {}
-        for each in definition.arms:
-            vary = partial(self._arm, each, begun.defaults.get(each.folder_name, {}))
-            try:
-                arm = vary({})
-                require(
-                    arm.uses_our_optimizer or not protocol.learning_rates,
-                    "learning_rates tunes model.optim, and another optimiser takes its place. "
-                    "Tune its own rate with search, as in optimizer.lr",
-                )
-            except UserError as error:
-                if each.overrides:
-                    raise UserError(f"arm {each.name}: {error}") from None
-                raise
-            trials = search_trials(arm, search, vary) if search else rate_trials(arm, protocol.learning_rates)
-            arms[arm.name] = replace(arm, trials=trials)
-        if search:
-            check_all_are_used(search, list(arms.values()))
-        self._check_scored_alike(list(arms.values()))
+        self._scoring = {}
+        arms = self._arms(begun, search, protocol)
+        if not self._score_the_same_tokens(arms):
+            ordered = {definition.baseline: arms[definition.baseline], **arms}
+            settings = {name: self._data_of(arm).module.data_settings for name, arm in ordered.items()}
+            self._scoring = {"data": one_text_for(settings)}
+            arms = self._arms(begun, search, protocol)
+        self._check_losses_compare(arms, begun)
         controls: list[Controls] = []
         if request.why:  # last, since they are made of the MoEs as those will train
             all_arms, controls = with_controls(list(arms.values()))
             arms = {arm.name: arm for arm in all_arms}
 
-        data = self._opened[data_key(arms[definition.baseline].config)].module
+        data = self._data_of(arms[definition.baseline]).module
+        records = {name: self._record(arm) for name, arm in arms.items()}
         return Study(
             title=definition.title,
             arms=list(arms.values()),
@@ -98,16 +96,54 @@ class StudyResolver:
             protocol=protocol,
             data_sha256=data.data_sha256,
             corpus_tokens=data.train_tokens,
-            leak=data.leak,
+            leak=leak_in(records),
             search=search,
-            records={name: self._record(arm) for name, arm in arms.items()},
+            records=records,
             given={name: self._given(arm.definition) for name, arm in arms.items()},
             controls=controls,
+            budget_seconds=request.budget_seconds,
+            budget_steps=begun.budget_steps,
         )
+
+    def _arms(self, begun: AsBegun, search: Search | None, protocol: StudyProtocol) -> dict[str, Arm]:
+        arms: dict[str, Arm] = {}
+        for each in self.request.definition.arms:
+            try:
+                arms[each.name] = self._arm(each, begun.defaults.get(each.folder_name, {}), {})
+                require(
+                    arms[each.name].uses_our_optimizer or not protocol.learning_rates,
+                    "learning_rates tunes model.optim, and another optimiser takes its place. "
+                    "Tune its own rate with search, as in optimizer.lr",
+                )
+            except UserError as error:
+                if each.overrides:
+                    raise UserError(f"arm {each.name}: {error}") from None
+                raise
+        for name, arm in self._with_equal_training(arms, begun).items():
+            vary = partial(self._arm, arm.definition, begun.defaults.get(arm.folder_name, {}))
+            trials = search_trials(arm, search, vary) if search else rate_trials(arm, protocol.learning_rates)
+            arms[name] = replace(arm, trials=trials)
+        if search:
+            check_all_are_used(search, list(arms.values()))
+        return arms
+
+    def _with_equal_training(self, arms: Mapping[str, Arm], begun: AsBegun) -> dict[str, Arm]:
+        """The study's steps are counted in the baseline's batches. An arm that sets its own keeps those."""
+        baseline = arms[self.request.definition.baseline]
+        steps = begun.budget_steps or baseline.steps
+        if has_own_steps(baseline.definition):
+            steps = self.request.setup.config.trainer.max_steps
+        unit = unit_of(map(self._record, arms.values()))
+        equal = dict(arms)
+        for name, arm in arms.items():
+            if not has_own_steps(arm.definition) and STEPS not in begun.defaults.get(arm.folder_name, {}):
+                equal[name] = arm.with_steps(equal_steps(arm, baseline, steps, unit))
+        return equal
 
     def _arm(self, definition: ArmDefinition, defaults: Mapping[str, Any], trial_settings: Layer) -> Arm:
         setup = self.request.setup
-        layers = [layer for layer in (definition.overrides, trial_settings) if layer]
+        own = with_shared_val_source(definition.overrides, setup.config)
+        layers = [layer for layer in (own, self._scoring, trial_settings) if layer]
         if layers:
             setup = setup.with_flags(*layers)
         arm = as_twin(self._with_precision(self._checked_arm(definition, setup)))
@@ -146,9 +182,8 @@ class StudyResolver:
         if config.model.check_causality:
             check_causality(arch, trainer.max_steps)
         tokens_per_step = data.windows_per_step(trainer) * arch.context_length
-        return Arm(
-            definition, config, ArmSize.of(arch), tokens_per_step, inputs=own_inputs(setup) | opened.inputs
-        )
+        inputs = own_inputs(setup) | opened.inputs
+        return Arm(definition, config, ArmSize.of(arch), tokens_per_step, inputs=inputs, text=opened.text)
 
     def _planning_trainer(self, setup: RunSetup) -> Trainer:
         """A Trainer with the run's number of processes. A cluster's login node need not have its devices."""
@@ -166,12 +201,16 @@ class StudyResolver:
         if key not in self._opened:
             record = setup.describe(setup.open_data(), trainer)
             inputs = {STREAMED_FILES: streamed_files(data)} if data.stream else {}
-            self._opened[key] = OpenedData(data, record, inputs)
+            text = ArmText(data.train_tokens, record.training.bytes_per_token, data.filled_share())
+            self._opened[key] = OpenedData(data, record, inputs, text)
         return self._opened[key]
+
+    def _data_of(self, arm: Arm) -> OpenedData:
+        return self._opened[data_key(arm.config)]
 
     def _record(self, arm: Arm) -> RunRecord:
         """The record that the arm's runs will have. The digests of its inputs stand for its origin."""
-        record = self._opened[data_key(arm.config)].record
+        record = self._data_of(arm).record
         training = replace(record.training, windows_per_step=arm.tokens_per_step // arm.arch.context_length)
         return replace(record, config=arm.config, training=training, command=None, origin=None)
 
@@ -185,20 +224,48 @@ class StudyResolver:
             "twin": definition.twin,
         }
 
-    def _check_scored_alike(self, arms: list[Arm]) -> None:
+    def _score_the_same_tokens(self, arms: Mapping[str, Arm]) -> bool:
+        records = [self._record(variant) for variant in variants_of(arms).values()]
+        return len({(each.model.tokenizer_sha256, each.scoring.val_sha256) for each in records}) == 1
+
+    def _check_losses_compare(self, arms: Mapping[str, Arm], begun: AsBegun) -> None:
         """Ask before training what will be asked of the finished runs."""
-        first = self._record(arms[0])
-        for arm in arms:
-            variants = {f"arm {arm.name}": arm}
-            variants |= {f"{trial.name} of arm {arm.name}": trial.arm for trial in arm.trials}
-            for name, variant in variants.items():
-                record = self._record(variant)
-                require(record.model == first.model, f"{name}: its init_from brings another tokenizer")
-                if reason := first.why_losses_differ_in_kind(record):
-                    raise UserError(
-                        f"the losses of arm {arms[0].name} and {name} would not compare, because {reason}. "
-                        "Give all arms and trials one context length"
-                    )
+        for arm in arms.values():
+            for trial in arm.trials:
+                require(
+                    self._record(trial.arm).model == self._record(arm).model,
+                    f"{trial.name} of arm {arm.name}: its init_from brings another tokenizer",
+                )
+        (first_name, first), *others = variants_of(arms).items()
+        for name, variant in others:
+            reason = why_not_comparable(self._record(first), self._record(variant))
+            if reason is None and not self._see_as_much_in_their_batches(first, variant):
+                reason = PART_OF_THE_TEXT
+            if reason is not None:
+                cure = "Start anew in another --run_dir" if any(begun.defaults.values()) else cure_for(reason)
+                raise UserError(
+                    f"the losses of {first_name} and {name} would not compare, because {reason}. {cure}"
+                )
+
+    def _see_as_much_in_their_batches(self, *arms: Arm) -> bool:
+        """False if `limit_val_batches` stops them at other places of the validation text."""
+        limits = [arm.config.trainer.limit_val_batches for arm in arms]
+        if all(limit is None or (isinstance(limit, float) and limit == 1) for limit in limits):
+            return True
+        stops = set()
+        for arm, limit in zip(arms, limits, strict=True):
+            windows = arm.tokens_per_step // arm.config.trainer.accumulate_grad_batches
+            stops.add((self._record(arm).scoring.val_sha256, windows * (limit or math.inf)))
+        return len(stops) == 1
+
+
+def variants_of(arms: Mapping[str, Arm]) -> dict[str, Arm]:
+    """Every arm and trial, by what a message calls it."""
+    variants = {}
+    for arm in arms.values():
+        variants[f"arm {arm.name}"] = arm
+        variants |= {f"{trial.name} of arm {arm.name}": trial.arm for trial in arm.trials}
+    return variants
 
 
 def data_key(config: RunConfig) -> str:

@@ -1,12 +1,12 @@
 """What the baseline's runs of several lengths say about an arm."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from moe_lightning.study.judging.statistics import CostAndLoss, cost_to_reach, loss_per_log_cost
-from moe_lightning.study.results import ArmResults, BaselineNeeds, Curve, RunGroup
+from moe_lightning.study.results import ArmResults, BaselineNeeds, Curve, RunGroup, StudyOutline
 
 
 def losses_by_tokens(budgets: Sequence[RunGroup]) -> list[CostAndLoss]:
@@ -29,9 +29,11 @@ def mean_curve(curves: Sequence[Curve]) -> list[CostAndLoss]:
 
 
 def baseline_needs(
-    arm: ArmResults, baseline: ArmResults, budgets: Sequence[RunGroup]
+    study: StudyOutline, name: str, arms: Mapping[str, ArmResults], budgets: Sequence[RunGroup]
 ) -> BaselineNeeds | None:
     """None unless the baseline has runs on both sides of the arm's loss."""
+    arm = arms[name]
+    baseline = arms[study.baseline]
     if arm.val_loss is None or arm.trained_tokens is None:
         return None
     tokens = cost_to_reach(arm.val_loss, losses_by_tokens(budgets))
@@ -42,7 +44,7 @@ def baseline_needs(
         seconds = None
     token_ratio = tokens / arm.trained_tokens
     return BaselineNeeds(
-        tokens=token_ratio,
+        tokens=study.amount(study.baseline, tokens) / study.amount(name, arm.trained_tokens),
         flops=token_ratio * baseline.flops_per_token / arm.flops_per_token,
         seconds=seconds / arm.train_seconds if seconds and arm.train_seconds else None,
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from moe_lightning.errors import UserError, require
 from moe_lightning.launch.planned import PlannedRun, summaries_of
 from moe_lightning.runs.folder import RunFolder
-from moe_lightning.study.design.arms import SIZE_KEYS, Arm, Study, measured_size
+from moe_lightning.study.design.arms import SIZE_KEYS, Arm, ArmText, Study, leak_in, measured_size
 from moe_lightning.study.design.definition import ArmDefinition, check_arm_name
 from moe_lightning.study.design.protocol import StudyProtocol
 from moe_lightning.study.results import read_results
@@ -48,6 +48,7 @@ def open_existing(words: Sequence[str], run_dir: str | None) -> ExistingRuns:
 
     baseline, *others = [arm_of(runs) for runs in listed]
     summary = summaries_of(listed[0])[0]
+    records = {name: runs[0].read_record() for name, runs in groups.items()}
     study = Study(
         title=f"{', '.join(arm.name for arm in others)} against {baseline.name}",
         arms=[baseline, *others],
@@ -55,6 +56,8 @@ def open_existing(words: Sequence[str], run_dir: str | None) -> ExistingRuns:
         protocol=StudyProtocol([run.seed for run in listed[0]], equal_time=False),
         data_sha256=summary.get("data_sha256"),
         corpus_tokens=summary.get("corpus_tokens"),
+        leak=leak_in(records),
+        records=records,
     )
     folder = StudyFolder(run_dir or RUNS / f"judged-{name_suffix(words)}")
     require(
@@ -107,7 +110,9 @@ def arm_of(runs: Sequence[PlannedRun]) -> Arm:
     summaries = summaries_of(runs)
     size = measured_size(runs)
     assert size is not None  # every run has finished
-    return Arm(ArmDefinition(first.arm), first.config, size, summaries[0]["tokens"] // first.steps)
+    text = ArmText(summaries[0].get("corpus_tokens"), first.read_record().training.bytes_per_token)
+    definition = ArmDefinition(first.arm, equal_time=False)
+    return Arm(definition, first.config, size, summaries[0]["tokens"] // first.steps, text=text)
 
 
 def holds_judged_runs(folder: Path) -> bool:

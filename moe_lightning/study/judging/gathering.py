@@ -1,13 +1,14 @@
 """From a study's finished runs to its results."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from statistics import fmean
 
 from moe_lightning.launch.planned import PlannedRun, bypasses_of, summaries_of
 from moe_lightning.launch.provenance import our_version
 from moe_lightning.report.plain_data import from_plain
+from moe_lightning.runs.comparing import SUMMARY_KEYS, Unit, loss_in
 from moe_lightning.study.caveats import caveats_of_results
 from moe_lightning.study.design.arms import Arm, Study, measured_size
 from moe_lightning.study.judging.against_budgets import allowing_for_price, baseline_needs
@@ -42,7 +43,7 @@ def gather(runs: StudyRuns, command: str, manifest: Manifest | None = None) -> S
     budgets = baseline_budgets(runs, arms)
     for name, arm in arms.items():
         if arm is not baseline:
-            arm = replace(arm, baseline_needs=baseline_needs(arm, baseline, budgets))
+            arm = replace(arm, baseline_needs=baseline_needs(outline, name, arms, budgets))
             arms[name] = allowing_for_price(arm, baseline, budgets)
 
     machines = machines_of(runs.known())
@@ -103,24 +104,26 @@ def price_of(runs: StudyRuns, arm: Arm) -> StepPrice | None:
     return from_plain(StepPrice, price._asdict()) if price else None
 
 
-def describe_group(seeds: Sequence[PlannedRun], price: StepPrice | None) -> RunGroupWithCurves:
+def describe_group(seeds: Sequence[PlannedRun], price: StepPrice | None, unit: Unit) -> RunGroupWithCurves:
     """All seconds are steps times `price`, since whatever else a machine did is in a run's own."""
     curves = []
     for summary in summaries_of(seeds):
         history = summary["history"]
+        # Every validation scores the same tokens, so one factor turns them all into the unit.
+        factor = summary[SUMMARY_KEYS[unit]] / summary["val_loss"] if summary["val_loss"] else 1
         curves.append(
             Curve(
                 tokens=[point["tokens"] for point in history],
-                val_loss=[point["val_loss"] for point in history],
+                val_loss=[factor * point["val_loss"] for point in history],
                 train_seconds=[point["step"] * price.seconds for point in history] if price else None,
             )
         )
     steps = mean_of(seeds, "steps")
     return RunGroupWithCurves(
         runs=[relative_paths(str(run.path)) for run in seeds],
-        val_losses=[run.loss for run in seeds],
+        val_losses=[loss_in(unit, run.summary) for run in seeds],
         diverged={str(run.seed): reason for run in seeds if (reason := run.divergence)},
-        val_loss=mean_of(seeds, "val_loss"),
+        val_loss=mean_of(seeds, SUMMARY_KEYS[unit]),
         val_bits_per_byte=mean_of(seeds, "val_bits_per_byte"),
         trained_tokens=mean_of(seeds, "tokens"),
         train_seconds=steps * price.seconds if steps and price else None,
@@ -134,7 +137,7 @@ def describe_arm(runs: StudyRuns, arm: Arm, outline: ArmOutline) -> ArmResults:
     tuned = runs.tuned(arm) or arm
     best = runs.best_trial(arm)
     price = price_of(runs, arm)
-    group = describe_group(seeds, price)
+    group = describe_group(seeds, price, runs.study.unit)
     tokens_per_second = None
     if group.trained_tokens and group.train_seconds:
         tokens_per_second = group.trained_tokens / group.train_seconds
@@ -166,7 +169,8 @@ def describe_arm(runs: StudyRuns, arm: Arm, outline: ArmOutline) -> ArmResults:
         bypassed_fast_paths=bypasses_of(seeds),
         shown=shown_run(tuned, seeds),
         difference=difference,
-        at_equal_time=at_equal_time(runs, arm),
+        at_equal_time=at_equal_cost(runs, arm, runs.equal_time) if outline.equal_time else None,
+        at_equal_flops=at_equal_cost(runs, arm, runs.equal_flops) if outline.equal_flops else None,
         against_total_twin=against_total_twin(runs, arm),
         baseline_needs=None,  # that takes the results of all arms
     )
@@ -196,20 +200,21 @@ def compare_with(runs: StudyRuns, arm: Arm, other: Arm, their_runs: Sequence[Pla
     our_runs = runs.reported_runs(arm)
     our_seeds = [run.seed - arm.definition.seed_offset for run in our_runs]
     their_seeds = [run.seed - other.definition.seed_offset for run in their_runs]
-    our_losses = [run.loss for run in our_runs]
-    their_losses = [run.loss for run in their_runs]
+    our_losses = [runs.loss(run) for run in our_runs]
+    their_losses = [runs.loss(run) for run in their_runs]
     return difference_between(our_losses, their_losses, paired=our_seeds == their_seeds)
 
 
-def at_equal_time(runs: StudyRuns, arm: Arm) -> AtEqualTime | None:
+def at_equal_cost(
+    runs: StudyRuns, arm: Arm, matching: Callable[[Arm, int], PlannedRun | None]
+) -> AtEqualTime | None:
+    """`matching` gives the baseline's run that costs what the arm's does."""
     study = runs.study
-    if not study.is_timed(arm):
-        return None
-    matched = [run for seed in study.seeds if (run := runs.equal_time(arm, seed))]
+    matched = [run for seed in study.seeds if (run := matching(arm, seed))]
     if not matched:  # a run diverged
         return None
     return AtEqualTime(
-        **vars(describe_group(matched, price_of(runs, study.baseline))),
+        **vars(describe_group(matched, price_of(runs, study.baseline), study.unit)),
         steps=mean_of(matched, "steps"),
         difference=compare_with(runs, arm, study.baseline, matched),
     )
@@ -229,9 +234,10 @@ def baseline_budgets(runs: StudyRuns, arms: dict[str, ArmResults]) -> list[RunGr
     study = runs.study
     groups: list[RunGroup] = [arms[study.baseline.name]]
     groups += [arm.at_equal_time for arm in arms.values() if arm.at_equal_time]
+    groups += [arm.at_equal_flops for arm in arms.values() if arm.at_equal_flops]
     for multiple in study.protocol.budgets:
         seeds = [run for seed in study.seeds if (run := runs.budget(multiple, seed))]
-        groups.append(describe_group(seeds, price_of(runs, study.baseline)))
+        groups.append(describe_group(seeds, price_of(runs, study.baseline), study.unit))
     distinct = {tuple(group.runs): without_details(group) for group in groups}
     return sorted(distinct.values(), key=lambda group: group.trained_tokens or 0)
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from moe_lightning.runs.contrasts import contrasts, describe_tokenizer
+from moe_lightning.runs.record import Origin, RunRecord
 from moe_lightning.study.design.arms import Arm, Study
 from moe_lightning.study.results import ArmOutline, ArmPlan, Match, StudyOutline, StudyPlan
 from moe_lightning.study.running.estimates import Pace, seconds_left
@@ -28,7 +30,21 @@ def match_of(arm: Arm, study: Study) -> Match:
     return Match("active", arm.size.active_parameters / study.baseline.size.active_parameters - 1)
 
 
+def record_as_trained(arm: Arm, study: Study) -> RunRecord:
+    """A study's record of an arm is from before its tuning, and names no origin."""
+    record = study.records[arm.name]
+    origin = record.origin
+    if origin is None and arm.config.init_from is not None:
+        origin = Origin("init_from", arm.config.init_from)
+    training = record.training
+    if arm.config != record.config:
+        training = replace(training, windows_per_step=arm.tokens_per_step // arm.arch.context_length)
+    return replace(record, config=arm.config, training=training, origin=origin)
+
+
 def outline_arm(arm: Arm, study: Study) -> ArmOutline:
+    record = record_as_trained(arm, study)
+    corpus_tokens = arm.text.corpus_tokens
     layers = arm.arch.moe_settings
     return ArmOutline(
         model=arm.describe(),
@@ -39,12 +55,17 @@ def outline_arm(arm: Arm, study: Study) -> ArmOutline:
         match=match_of(arm, study),
         steps=arm.steps,
         tokens=arm.tokens,
-        passes=study.passes(arm.tokens),
+        passes=arm.tokens / corpus_tokens if corpus_tokens else None,
         overrides=relative_paths(arm.definition.overrides),
         twin=arm.definition.twin,
         equal_time=study.is_timed(arm),
         seeds=[seed + arm.definition.seed_offset for seed in study.seeds],
         filling_size=None,  # only runs can tell
+        tokenizer=describe_tokenizer(record),
+        bytes_per_token=arm.text.bytes_per_token,
+        filled_share=arm.text.filled_share,
+        equal_flops=study.is_matched_in_flops(arm),
+        differs=contrasts(record, record_as_trained(study.baseline, study)),
     )
 
 
@@ -58,6 +79,8 @@ def outline_study(study: Study, trains_its_runs: bool = True) -> StudyOutline:
         data_sha256=study.data_sha256,
         corpus_tokens=study.corpus_tokens,
         leak=study.leak,
+        unit=study.unit,
+        budget_seconds=study.budget_seconds,
         arms={arm.name: outline_arm(arm, study) for arm in study.arms},
     )
 

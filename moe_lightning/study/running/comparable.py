@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from moe_lightning.errors import UserError
+from moe_lightning.errors import UserError, require
 from moe_lightning.launch.planned import PlannedRun
-from moe_lightning.runs.record import describe
+from moe_lightning.runs.comparing import why_not_comparable
+from moe_lightning.runs.record import RunRecord, describe
 from moe_lightning.study.design.arms import Study
+from moe_lightning.study.design.held_out import cure_for
 
 
 def check_one_recipe(runs: Sequence[PlannedRun], cure: str) -> None:
@@ -24,15 +26,30 @@ def check_one_recipe(runs: Sequence[PlannedRun], cure: str) -> None:
 
 
 def check_losses_compare(runs: Sequence[PlannedRun]) -> None:
-    """Refuse finished runs that were not scored on the very same tokens."""
+    """Refuse finished runs that were not scored on the same text."""
     first, *others = runs
     record = first.read_record()
     for run in others:
-        if reason := record.why_losses_differ_in_kind(run.read_record()):
+        if reason := why_not_comparable(record, run.read_record()):
             raise UserError(
-                f"the losses of {first.path} and {run.path} do not compare, because {reason}. Train them "
-                "anew with one text, tokenizer and context length, and without trainer.limit_val_batches"
+                f"the losses of {first.path} and {run.path} do not compare, because {reason}. "
+                f"{cure_for(reason)}"
             )
+
+
+def check_read_as_planned(run: PlannedRun, planned: RunRecord) -> None:
+    """Each run reads its corpus and its tokenizer anew when it starts."""
+    record = run.read_record()
+    changes = {
+        "text": record.training.data_sha256 != planned.training.data_sha256,
+        "tokenizer": record.model.tokenizer_sha256 not in (None, planned.model.tokenizer_sha256),
+    }
+    for what, has_changed in changes.items():
+        require(
+            not has_changed,
+            f"the {what} changed while the study ran, and {run.path} trained on the other {what}. "
+            "Delete that folder, and repeat the command",
+        )
 
 
 def check_own_runs(runs: Sequence[PlannedRun], study: Study) -> None:
@@ -42,12 +59,7 @@ def check_own_runs(runs: Sequence[PlannedRun], study: Study) -> None:
         return
     seeds_in: dict[Path, list[PlannedRun]] = defaultdict(list)
     for run in finished:
-        # Each run reads the corpus anew when it starts.
-        if run.read_record().training.data_sha256 != study.data_sha256:
-            raise UserError(
-                f"the text changed while the study ran, and {run.path} trained on the other text. "
-                "Delete that folder, and repeat the command"
-            )
+        check_read_as_planned(run, study.records[run.arm])
         seeds_in[run.path.parent].append(run)
     for seeds in seeds_in.values():
         check_one_recipe(seeds, "Delete the run that was changed, and repeat the command")

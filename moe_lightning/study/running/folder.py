@@ -145,7 +145,8 @@ def find_folder(
 
     now = Manifest.of(study)
     given = [now.arms[name].given for name in arms]
-    suffix = name_suffix([given, study.data_sha256, now.learning_rates, now.equal_time])
+    budget = [now.budget_seconds] if now.budget_seconds else []
+    suffix = name_suffix([given, study.data_sha256, now.learning_rates, now.equal_time, *budget])
     while (folder := StudyFolder(RUNS / f"{prefix}-{suffix}")).is_taken:
         suffix = name_suffix(suffix)
     return study, folder

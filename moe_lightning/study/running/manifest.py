@@ -9,10 +9,12 @@ from typing import Any
 from moe_lightning.config.differences import Difference, setting_differences
 from moe_lightning.config.layers import lookup, merged
 from moe_lightning.config.run_config import KEPT_SETTINGS
+from moe_lightning.config.trainer import TrainerConfig
 from moe_lightning.runs.migrate import STUDY_MANIFEST_VERSION
 from moe_lightning.runs.record import RunRecord, describe
 from moe_lightning.setting import Effect
 from moe_lightning.study.design.arms import Arm, Study
+from moe_lightning.study.design.equal_training import STEPS
 from moe_lightning.study.design.resolving import STREAMED_FILES, AsBegun
 from moe_lightning.study.design.search import Search
 from moe_lightning.study.results import Machine
@@ -75,8 +77,16 @@ class ArmEntry:
         chosen = {*self.chosen, *now.chosen}
         return {key: old for key, old in before.items() if key not in chosen and after.get(key, old) != old}
 
+    def _steps_as_given(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Before arms got equal training, each took the study's steps, whatever its batch."""
+        steps = lookup(self.record["config"], STEPS)
+        asked = lookup(merged([*given["files"], *given["flags"]]), STEPS, TrainerConfig.max_steps)
+        return {STEPS: steps} if str(asked) == str(steps) else {}
+
     def changed_defaults(self, now: "ArmEntry") -> dict[str, Any]:
         """The earlier values of the settings that differ although the user has given the same."""
+        if self.given is None and now.given is not None:
+            return self.kept_settings(now) | self._steps_as_given(now.given)
         if self.given != now.given:
             return self.kept_settings(now)
         return {
@@ -101,6 +111,8 @@ class Manifest:
     arms: dict[str, ArmEntry]  # by the name of the arm's folder
     inputs_recorded: bool = True  # false if runs were trained before the inputs had digests
     machines: list[Machine] = field(default_factory=list)  # of runs that do not list their own
+    budget_seconds: float | None = None
+    budget_steps: int | None = None  # the baseline's
 
     @classmethod
     def of(cls, study: Study) -> "Manifest":
@@ -111,6 +123,8 @@ class Manifest:
             equal_time=study.protocol.equal_time,
             search=study.search,
             arms={arm.folder_name: ArmEntry.of(arm, study) for arm in study.arms},
+            budget_seconds=study.budget_seconds,
+            budget_steps=study.budget_steps,
         )
 
     def _shared_arms(self, now: "Manifest") -> Iterator[tuple[str, ArmEntry, ArmEntry]]:
@@ -120,7 +134,7 @@ class Manifest:
 
     def changed_settings(self, now: "Manifest") -> Iterator[str]:
         """A phrase for each thing that makes `now` another study."""
-        for key in ("baseline", "learning_rates", "tuning_seeds", "equal_time"):
+        for key in ("baseline", "learning_rates", "tuning_seeds", "equal_time", "budget_seconds"):
             if getattr(self, key) != getattr(now, key):
                 yield str(Difference(key, getattr(self, key), getattr(now, key), Effect.FIXED))
         if self.search != now.search:
@@ -146,9 +160,10 @@ class Manifest:
         defaults = {name: before.changed_defaults(after) for name, before, after in self._shared_arms(now)}
         for name in now.arms.keys() - self.arms.keys():  # an added arm is to compare with the others
             defaults[name] = next(iter(self.arms.values())).kept_settings(now.arms[name])
-        if search is None and not any(defaults.values()):
+        steps = self.budget_steps if self.budget_seconds == now.budget_seconds else None
+        if search is None and steps is None and not any(defaults.values()):
             return None
-        return AsBegun(search, defaults)
+        return AsBegun(search, defaults, steps)
 
     def extended_by(self, now: "Manifest") -> "Manifest":
         return replace(self, arms=self.arms | now.arms)

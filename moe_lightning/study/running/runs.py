@@ -9,10 +9,11 @@ from statistics import fmean
 
 from moe_lightning.launch.planned import PlannedRun, Role, summaries_of
 from moe_lightning.launch.prices import Price, read_prices
+from moe_lightning.runs.comparing import loss_in
 from moe_lightning.study.design.arms import Arm, Study, Trial
 from moe_lightning.study.results import FillingSize
 
-SAME_TIME = 0.02  # if an arm's time is this close to the baseline's, the baseline need not train again
+SAME_COST = 0.02  # if an arm's cost is this close to the baseline's, the baseline need not train again
 PRICES_FILE = "clock.json"
 
 
@@ -35,8 +36,13 @@ class StudyRuns:
         for seed in study.seeds:
             runs += [self.reported(arm, seed) for arm in study.arms]
             runs += [self.equal_time(arm, seed) for arm in study.arms if study.is_timed(arm)]
+            runs += [self.equal_flops(arm, seed) for arm in study.arms if study.is_matched_in_flops(arm)]
             runs += [self.budget(multiple, seed) for multiple in study.protocol.budgets]
         return distinct([run for run in runs if run is not None])
+
+    def loss(self, run: PlannedRun) -> float | None:
+        """In the study's unit. None unless the run has finished."""
+        return loss_in(self.study.unit, run.summary)
 
     def trial_runs(self, arm: Arm, trial: Trial) -> list[PlannedRun]:
         folder = self.root / "tuning" / arm.folder_name / trial.folder_name
@@ -48,7 +54,7 @@ class StudyRuns:
 
     def trial_loss(self, arm: Arm, trial: Trial) -> float:
         """A trial in which any seed diverged is infinitely bad."""
-        losses = [run.loss for run in self.trial_runs(arm, trial)]
+        losses = [self.loss(run) for run in self.trial_runs(arm, trial)]
         return fmean(math.inf if loss is None else loss for loss in losses)
 
     def best_trial(self, arm: Arm) -> Trial | None:
@@ -118,8 +124,18 @@ class StudyRuns:
             return None
         if self.has_diverged(arm) or self.is_launch_bound(arm):
             return None
-        multiple = price.ratio * tuned.steps / baseline.steps
-        return self.budget(1 if abs(multiple - 1) <= SAME_TIME else multiple, seed)
+        return self._at_equal_cost(price.ratio * tuned.steps / baseline.steps, seed)
+
+    def equal_flops(self, arm: Arm, seed: int) -> PlannedRun | None:
+        """The baseline, with as many steps as take the FLOPs that `arm` is planned to take."""
+        tuned = self.tuned(arm)
+        baseline = self.tuned(self.study.baseline)
+        if tuned is None or baseline is None:
+            return None
+        return self._at_equal_cost(tuned.flops / baseline.flops, seed)
+
+    def _at_equal_cost(self, multiple: float, seed: int) -> PlannedRun | None:
+        return self.budget(1 if abs(multiple - 1) <= SAME_COST else multiple, seed)
 
 
 def seed_run(arm: Arm, seed: int, folder: Path, role: Role = "reported") -> PlannedRun:

@@ -9,6 +9,7 @@ from pathlib import Path
 from moe_lightning.launch.launcher import Launcher, Ready
 from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.report.numbers import format_duration
+from moe_lightning.runs.comparing import NATS_PER_TOKEN, loss_in
 from moe_lightning.signals import Interrupted
 from moe_lightning.study.design.arms import Study
 from moe_lightning.study.running.comparable import check_losses_compare, check_own_runs
@@ -38,7 +39,9 @@ def train_runs(
     for run in launcher.train(ready):
         outcome = "diverged"
         if summary := run.summary:
-            outcome = f"loss {summary['val_loss']:.4f} in {format_duration(summary['train_seconds'])}"
+            unit = "" if study.unit == NATS_PER_TOKEN else f" {study.unit}"
+            seconds = format_duration(summary["train_seconds"])
+            outcome = f"loss {loss_in(study.unit, summary):.4f}{unit} in {seconds}"
             first_finished = first_finished or run
             check_losses_compare([first_finished, run])  # now, so that no more runs are wasted
         print(f"{run.path.relative_to(root)}: {outcome}; {what_is_left(run)}", file=sys.stderr, flush=True)
