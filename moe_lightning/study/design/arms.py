@@ -198,6 +198,10 @@ class Study:
         assert self.protocol.seeds is not None
         return self.protocol.seeds
 
+    def record_of(self, arm: Arm) -> RunRecord:
+        """Of an arm whose data has not been read, only the settings are known."""
+        return self.records.get(arm.name) or RunRecord(arm.config)
+
     def passes(self, tokens: int) -> float | None:
         """How often a run of that length goes over the data. None for a stream."""
         return tokens / self.corpus_tokens if self.corpus_tokens else None
@@ -208,7 +212,7 @@ class Study:
 
     def is_matched_in_flops(self, arm: Arm) -> bool:
         """Whether it is also compared at equal FLOPs. With another tokenizer, equal text costs other work."""
-        tokenizers = {self.records[each.name].model.tokenizer_sha256 for each in (arm, self.baseline)}
+        tokenizers = {self.record_of(each).model.tokenizer_sha256 for each in (arm, self.baseline)}
         return arm.definition.equal_time and len(tokenizers) > 1
 
 

@@ -32,7 +32,7 @@ def match_of(arm: Arm, study: Study) -> Match:
 
 def record_as_trained(arm: Arm, study: Study) -> RunRecord:
     """A study's record of an arm is from before its tuning, and names no origin."""
-    record = study.records[arm.name]
+    record = study.record_of(arm)
     origin = record.origin
     if origin is None and arm.config.init_from is not None:
         origin = Origin("init_from", arm.config.init_from)
