@@ -323,11 +323,6 @@ class StudyResults(StudyOutline):
         return sorted({name for arm in self.arms.values() for name in arm.kernels})
 
 
-def have_same_tokens(*arms: ArmOutline) -> bool:
-    tokens = [arm.tokens for arm in arms]
-    return max(tokens) <= (1 + TRAINING_TOLERANCE) * min(tokens)
-
-
 def read_results(file: Path) -> StudyResults:
     stored = json.loads(file.read_text(encoding="utf-8"))
     return from_plain(StudyResults, migrate.study_results(stored, file))

@@ -91,6 +91,10 @@ def parse_definition(contents: Mapping[str, Any], path: Path) -> StudyDefinition
     require(title.isprintable(), f"the title of {path} has a control character. Remove it")
 
     base = rest.pop("base", None)
+    require(
+        isinstance(base, str | None),
+        f"the base of {path} must be one config. Name further ones with --config, after the study",
+    )
     if base is not None:
         beside = path.parent / str(base)
         base = str(beside if beside.is_file() else base)

@@ -1,6 +1,6 @@
 """Brings arms that differ in tokenizer, context, corpus or mix onto one held-out text, all of it scored."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from moe_lightning.config.layers import Layer, expand, merged
@@ -44,9 +44,20 @@ def one_text_for(arms: Mapping[str, DataSettings]) -> dict[str, Any]:
         val_bytes = BYTES_FOR_A_TOKEN * first.val_tokens // sources or 1
     settings["val_bytes"] = val_bytes
     corpora = distinct_corpora(arms)
-    if len(corpora) > 1 and all(data.holdout == "sample" for data in arms.values()):
+    if len(corpora) > 1 and have_one_validation_source(arms.values()):
         settings["val_without"] = {**(first.val_without or {}), **corpora}
     return settings
+
+
+def have_one_validation_source(arms: Collection[DataSettings]) -> bool:
+    """Whether they hold out the same files, and leave out of the score what they train on."""
+    if any(data.holdout != "sample" for data in arms):
+        return False
+    held_out = {
+        frozenset(entry.validation and entry.validation.paths for entry in data.weighted_sources())
+        for data in arms
+    }
+    return len(held_out) == 1 and None not in held_out.pop()
 
 
 def distinct_corpora(arms: Mapping[str, DataSettings]) -> dict[str, dict[str, Any]]:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from moe_lightning.study.caveats import doubt_about_time, idle_card
-from moe_lightning.study.reporting import pending  # noqa: F401
 from moe_lightning.study.results import Difference, Interval, RunGroup, StudyResults
 
 AT_EQUAL_FLOPS = "at equal FLOPs"
