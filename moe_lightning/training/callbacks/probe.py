@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from moe_lightning.config.callbacks import MonitorConfig
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.training.hooks import check_batch
-from moe_lightning.training.lightning.strategies import reshard, runs_the_model
+from moe_lightning.training.lightning.strategies import between_steps, runs_the_model
 from moe_lightning.training.module import LanguageModelModule
 from moe_lightning.training.monitor import logs, pictures
 from moe_lightning.training.monitor.events import EventWriter
@@ -111,10 +110,9 @@ class Probe(Callback):
         module.model.eval()
         with (
             torch.random.fork_rng([module.device] if module.device.type == "cuda" else []),
-            torch.compiler.set_stance("force_eager") if module.run_state.config.compile else nullcontext(),
+            between_steps(trainer, module.model, module.run_state.config.compile),
         ):
             recording = record(OwnModel(module.model), self.windows)
-        reshard(trainer, module.model)
         for part, mode in modes.items():
             part.training = mode
         routes = ProbeRoutes(trainer.global_step, self.windows.input_ids, recording.experts)
