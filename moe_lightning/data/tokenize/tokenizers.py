@@ -14,6 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from moe_lightning.data.tokenize.words import WordEncoder, can_encode_by_words, has_few_cores
 from moe_lightning.errors import UserError
 from moe_lightning.extras import import_transformers
 
@@ -257,8 +258,15 @@ class SubwordTokenizer(Tokenizer):
             raise unknown_character(text[first])
         return [*self.start_ids, *ids] if start else ids
 
+    @cached_property
+    def _word_encoder(self) -> WordEncoder | None:
+        is_faster = has_few_cores() and can_encode_by_words(self._backend)
+        return WordEncoder(self._backend, self.dtype) if is_faster else None
+
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         try:
+            if self._word_encoder is not None:
+                return self._word_encoder.encode_batch(texts)
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:  # the library has no narrower type for a missing unknown token
             for character in dict.fromkeys(chain.from_iterable(texts)):
