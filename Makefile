@@ -83,6 +83,6 @@ forecast: $(READY)
 experiment: $(READY)
 	@$(MOE) compare --config $(or $(NAME),dense_vs_moe) $(ARGS)
 
-# Writes docs/reference/settings.md and verbs.md from the verbs' --help.
+# Writes docs/reference/settings.md and verbs.md from the verbs' --help, and stores that help in the package.
 docs: $(READY)
 	$(BIN)/python scripts/write_reference.py

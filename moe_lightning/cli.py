@@ -58,6 +58,16 @@ def run(argv: list[str]) -> None:
             command.main(argv[1:])
 
 
+def answer_or_run(argv: list[str]) -> None:
+    if argv and argv[0] in VERBS:
+        # It is imported here, where a signal already ends the command without a traceback.
+        from moe_lightning.commands.early_answers import answer_early
+
+        if answer_early(argv[0], argv[1:]):
+            return
+    run(argv)
+
+
 def show_notes() -> None:
     """They go to standard error, which leaves standard output to the result."""
     NOTES.handlers = [logging.StreamHandler()]
@@ -71,7 +81,7 @@ def main(argv: list[str] | None = None) -> None:
     show_notes()
     escape_unprintable()
     try:
-        run(sys.argv[1:] if argv is None else argv)
+        answer_or_run(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

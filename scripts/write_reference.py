@@ -1,7 +1,10 @@
-"""Writes docs/reference/settings.md and verbs.md from each verb's --help. `make docs` runs it."""
+"""Writes docs/reference/settings.md and verbs.md from each verb's --help, and stores that help in the
+package, where the command line can read it at once. `make docs` runs it."""
 
 import contextlib
+import functools
 import io
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from moe_lightning.cli import VERBS, run
+from moe_lightning.commands import stored_help
 
 REFERENCE = Path(__file__).parents[1] / "docs/reference"
 NOTICE = "<!-- Made from --help by `make docs`. Change the code, not this page. -->"
@@ -42,7 +46,8 @@ class Argument:
     meaning: str
 
 
-def help_text(words: list[str]) -> str:
+@functools.cache
+def help_text(*words: str) -> str:
     printed = io.StringIO()
     with (
         mock.patch.dict(os.environ, TERMINAL),
@@ -119,7 +124,7 @@ def settings_page(groups: dict[str, list[Argument]]) -> str:
 def verb_section(words: list[str], settings: set[Argument], listed: dict[Argument, str]) -> list[str]:
     """Lists the verb's own arguments. `listed` says which verb's section already has an argument."""
     title = " ".join(words)
-    text = help_text(words)
+    text = help_text(*words)
     description = text.split("\n\n")[1]
     parts = [f"## {title}", escape(description)]
     own = []
@@ -156,11 +161,19 @@ def verbs_page(settings: set[Argument]) -> str:
 
 
 def pages() -> dict[Path, str]:
-    groups = read_groups(help_text(["fit"]))
+    groups = read_groups(help_text("fit"))
     settings = {argument for arguments in groups.values() for argument in arguments}
     return {REFERENCE / "settings.md": settings_page(groups), REFERENCE / "verbs.md": verbs_page(settings)}
 
 
+def help_pages() -> dict[Path, str]:
+    texts = {stored_help.page_path(verb): help_text(verb) for verb in VERBS}
+    for verb, flag in stored_help.VARIANTS.items():
+        texts[stored_help.page_path(verb, variant=True)] = help_text(verb, f"{flag}=FILE")
+    return texts
+
+
 if __name__ == "__main__":
-    for path, page in pages().items():
+    made_from = {stored_help.MADE_FROM: json.dumps(stored_help.made_from(), indent=1) + "\n"}
+    for path, page in (pages() | help_pages() | made_from).items():
         path.write_text(page, encoding="utf-8")

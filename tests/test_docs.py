@@ -3,8 +3,11 @@
 import re
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from moe_lightning.commands import stored_help
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("experiments/*.md")]
@@ -29,8 +32,25 @@ def links(page):
 
 
 @pytest.fixture(scope="module")
-def generated():
-    return runpy.run_path(str(ROOT / "scripts/write_reference.py"))["pages"]()
+def script():
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/write_reference.py")))
+
+
+@pytest.fixture(scope="module")
+def generated(script):
+    return script.pages()
+
+
+def test_the_stored_help_is_current(script):
+    """Each version of Python prints types in its own way, and a patch of Lightning may add a flag."""
+
+    def content(text):
+        flags = [flag for flag in stored_help.flags_in(text) if not flag.startswith("--trainer.")]
+        return text.split("\n\n")[1], script.read_groups(text), flags
+
+    for path, text in script.help_pages().items():
+        assert content(path.read_text(encoding="utf-8")) == content(text), "run `make docs`"
+    assert stored_help.is_current(with_lightning=False), "run `make docs`"
 
 
 def test_the_generated_pages_are_current(generated):

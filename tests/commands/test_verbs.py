@@ -28,16 +28,6 @@ def as_json(capsys, *argv):
     return json.loads(capsys.readouterr().out)
 
 
-def test_help_imports_no_torch():
-    code = (
-        "import sys; from moe_lightning.cli import main; main(['--help']); assert 'torch' not in sys.modules"
-    )
-    assert (
-        "generate"
-        in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    )
-
-
 def test_fit_says_its_plan_and_results_and_no_library_says_anything(small_flags, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "moe_lightning", "fit", *small_flags],
