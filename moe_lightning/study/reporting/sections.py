@@ -10,8 +10,8 @@ from moe_lightning.study.caveats import before_training, idle_card
 from moe_lightning.study.reporting.comparisons import deciding_interval
 from moe_lightning.study.reporting.tuning import learning_rates, search_trials
 from moe_lightning.study.results import (
-    ArmOutline,
     Difference,
+    StudyOutline,
     StudyPlan,
     StudyResults,
 )
@@ -20,11 +20,13 @@ MEBIBYTE = 2**20
 
 
 def plan_sections(plan: StudyPlan) -> list[Section]:
+    has_other_steps = len({arm.steps for arm in plan.arms.values()}) > 1
     rows = []
     for name, arm in plan.arms.items():
         seconds = format_optional(arm.estimated_train_seconds, "{:,.0f}")
-        rows.append({"arm": name, **size_cells(arm), "seconds": seconds})
-    section = Section("Plan", table=make_table(rows, ["model"]), points=list(plan_points(plan)))
+        steps = f"{arm.steps:,}" if has_other_steps else None
+        rows.append({"arm": name, **size_cells(plan, name), "steps": steps, "seconds": seconds})
+    section = Section("Plan", table=make_table(rows, ["tokenizer", "model"]), points=list(plan_points(plan)))
     return [section, *caveat_sections([caveat.text for caveat in before_training.caveats_of(plan)])]
 
 
@@ -47,7 +49,16 @@ def plan_points(plan: StudyPlan) -> Iterator[str]:
 
     baseline = plan.arms[plan.baseline]
     passes = f"{baseline.passes:,.2f} passes over the data" if baseline.passes else "streamed"
-    yield f"{baseline.tokens:,} tokens in {baseline.steps:,} steps; {passes}"
+    whose = (
+        "" if all(arm.tokens == baseline.tokens for arm in plan.arms.values()) else f"For {plan.baseline}, "
+    )
+    yield f"{whose}{baseline.tokens:,} tokens in {baseline.steps:,} steps; {passes}"
+    if plan.budget_seconds:
+        yield f"Those steps were worked out from a budget of {format_duration(plan.budget_seconds)}"
+    if plan.measure == "bytes":
+        yield f"The tokenizers differ, so losses are in {plan.unit}, and training is counted in bytes"
+    if at_flops := [name for name, arm in plan.arms.items() if arm.equal_flops]:
+        yield f"For each seed, {plan.baseline} trains again for the FLOPs of {join_names(at_flops)}"
     to_be_timed = [name for name, arm in plan.arms.items() if arm.equal_time]
     idle = [name for name in to_be_timed if plan.launch_bound(name)]
     if idle:
@@ -62,8 +73,10 @@ def plan_points(plan: StudyPlan) -> Iterator[str]:
     yield f"{plan.runs_left} runs to go, {how_long}, in {plan.run_dir}"
 
 
-def size_cells(arm: ArmOutline, experts_per_token: float | None = None) -> Row:
+def size_cells(study: StudyOutline, name: str, experts_per_token: float | None = None) -> Row:
+    arm = study.arms[name]
     return {
+        "tokenizer": arm.tokenizer if study.measure == "bytes" else None,
         "model": arm.model,
         "experts/token": format_optional(experts_per_token, "{:.2f}"),
         "total": f"{arm.total_parameters:,}",
@@ -213,8 +226,7 @@ def parameters(results: StudyResults) -> Section:
         if arm.varies_experts:
             experts_per_token = arm.experts_per_token
             note = "Active parameters and FLOPs follow the experts per token on the validation set."
-        tokenizer = arm.tokenizer if results.measure == "bytes" else None
-        rows.append({"arm": name, "tokenizer": tokenizer, **size_cells(arm, experts_per_token)})
+        rows.append({"arm": name, **size_cells(results, name, experts_per_token)})
     return Section("Parameters", table=make_table(rows, ["tokenizer", "model"]), note=note)
 
 
