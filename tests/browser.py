@@ -12,6 +12,7 @@ from PIL import Image
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-pings"]
 PHONE = 390
+TABLET = 840  # about the least that gets the wide layout
 DESKTOP = 1280
 FIRST_SCREEN = 700  # what a phone of 390 by 844 shows between its browser's bars
 SMALLEST_PIXELS = 11

@@ -38,7 +38,7 @@ def section_blocks(section: Section) -> list[str]:
     for entry in section.entries:
         blocks.append(definition(entry.name, entry.text))
         if entry.commands:
-            blocks.append(verbatim("\n".join(f"{each.text}  # {each.purpose}" for each in entry.commands)))
+            blocks.append(verbatim("\n".join(f"# {each.purpose}\n{each.text}" for each in entry.commands)))
     for picture in section.pictures:
         blocks.append(f"![{escape(picture.description)}]({picture.file})")
     if section.note:

@@ -21,7 +21,7 @@ from moe_lightning.study.reporting.files import write_report
 from moe_lightning.study.reporting.order import page_sections, terminal_sections
 from moe_lightning.study.reporting.verdict import verdict_section
 from moe_lightning.study.results import Difference, ShownRun, read_results
-from tests.browser import DESKTOP, FIRST_SCREEN, PHONE, assert_readable
+from tests.browser import DESKTOP, FIRST_SCREEN, PHONE, TABLET, assert_readable
 
 RECORDED = sorted(file.parent.name for file in SHIPPED_STUDIES.glob("*/results.json"))
 SPECIAL = r"[a]_b & 5% #1 $x^2$ {c} ~\input{d} <e|f> --g"
@@ -112,7 +112,34 @@ def one_seed():
     return with_differences(recorded(), "moe", [-0.05])
 
 
-STATES = {"crowded": crowded, "undone by price": undone_by_price, "one seed": one_seed}
+def two_tokenizers():
+    """The MoE's tokens hold twice the bytes, and it trains on half as many."""
+    results = recorded()
+    moe = results.arms["moe"]
+    dense = replace(
+        results.arms["dense"], tokenizer="byte of 256", bytes_per_token=1.0, tokens=2000, filled_share=1
+    )
+    at_equal_flops = replace(moe.at_equal_time, difference=Difference(0.03, (0.01, 0.05), "loses"))
+    moe = replace(
+        moe,
+        tokenizer="bpe of 512",
+        bytes_per_token=2.0,
+        tokens=1000,
+        filled_share=1,
+        equal_flops=True,
+        at_equal_flops=at_equal_flops,
+        against_total_twin=None,
+        differs=["the tokenizer (bpe of 512 against byte of 256)"],
+    )
+    return replace(results, unit="bits per byte", arms={"moe": moe, "dense": dense}, why=None)
+
+
+STATES = {
+    "crowded": crowded,
+    "two tokenizers": two_tokenizers,
+    "undone by price": undone_by_price,
+    "one seed": one_seed,
+}
 
 
 def state(name):
@@ -143,10 +170,32 @@ def test_many_arms_are_counted_by_verdict_and_the_lowest_is_named():
         results = with_differences(results, name, [mean - 0.01, mean, mean + 0.01])
     # 4.303 * 0.01 / sqrt(3) = 0.0248
     assert verdict_section(results).lead.startswith(
-        "Against dense at equal tokens, a and b win, d loses, c is too close to tell, and e has no verdict "
-        "after a divergence; of these, b has the lowest mean loss, with a difference of -0.2000 nats per "
-        "token (95% interval -0.2248 to -0.1752). That is after dense has trained on "
+        "Against dense at equal tokens, a and b win, d loses, c cannot be told from dense, and e has no "
+        "verdict after a divergence; of all these, b has the lowest mean loss, with a difference of -0.2000 "
+        "nats per token (95% interval -0.2248 to -0.1752). That is after dense has trained on "
     )
+
+
+def test_between_tokenizers_all_is_in_bytes_and_the_verdict_says_what_differs():
+    results = two_tokenizers()
+    sections = sections_of(results)
+    verdict = sections[0]
+    assert "dense at equal bytes: the difference in loss is" in verdict.lead
+    assert (
+        "At equal FLOPs moe loses: +0.0300 (95% interval +0.0100 to +0.0500); at equal time" in verdict.lead
+    )
+    assert (
+        verdict.charts[0]
+        .estimates[0]
+        .remark.startswith("moe differs from dense in the tokenizer (bpe of 512")
+    )
+    assert {"At equal bytes (2k)", "At equal FLOPs"} <= {section.heading for section in sections}
+    assert "nats" not in html_page("", sections)
+
+    above, below = plots.overview(results, plots.style_for(results)).subfigs
+    assert [axes.get_title() for axes in below.axes] == ["At equal bytes", "At equal FLOPs", "At equal time"]
+    assert above.axes[0].get_xlabel() == "training bytes"
+    assert above.axes[0].lines[0].get_xdata()[-1] == 2 * results.arms["moe"].curves[0].tokens[-1]
 
 
 def test_the_interval_that_decides_is_the_only_one_printed_and_plotted():
@@ -173,10 +222,11 @@ def test_the_interval_that_decides_is_the_only_one_printed_and_plotted():
             [-0.01, 0.004, 0.01],
             "these are too few to say how many would settle it.",
         ),  # about 470, by the formula
+        ([0.01, 0.02], "these are too few to say how many would settle it."),
         ([0, 0, 0], "The losses are the same on every seed."),
     ],
 )
-def test_three_seeds_claim_no_more_than_they_show(differences, advice):
+def test_a_few_seeds_claim_no_more_than_they_show(differences, advice):
     verdict = verdict_section(with_differences(recorded(), "moe", differences))
     assert verdict.lead.startswith("Cannot tell moe from dense")
     assert verdict.charts[0].estimates[0].remark.endswith(advice)
@@ -254,14 +304,23 @@ def report(tmp_path_factory):
 
 
 @pytest.mark.browser
-@pytest.mark.parametrize("width", [PHONE, 840, DESKTOP])
-@pytest.mark.parametrize("name", ["dense_vs_moe", "quickstart_tuning", "crowded"])
-def test_the_page_can_be_read_and_its_first_screen_has_the_answer(name, width, report, open_page):
-    page = open_page(report(name), width)
-    assert_readable(page)
-    for part in (".lead", ".chart svg"):
-        box = page.locator(part).first.bounding_box()
-        assert box["y"] + box["height"] <= FIRST_SCREEN
+@pytest.mark.parametrize("name", [*STATES, *RECORDED])
+def test_the_page_can_be_read_and_its_first_screen_has_the_answer(name, report, open_page):
+    for width in (PHONE, TABLET, DESKTOP):
+        page = open_page(report(name), width)
+        assert_readable(page)
+        for part in (".lead", ".chart svg"):
+            box = page.locator(part).first.bounding_box()
+            assert box["y"] + box["height"] <= FIRST_SCREEN
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("part", ["<source[^>]*>", ' class="wide"'])
+def test_without_its_layouts_for_a_phone_the_page_would_be_unreadable(part, report, open_page, tmp_path):
+    text = report("crowded").read_text(encoding="utf-8")
+    (tmp_path / "page.html").write_text(re.sub(part, "", text), encoding="utf-8")
+    with pytest.raises(AssertionError):
+        assert_readable(open_page(tmp_path / "page.html"))
 
 
 @pytest.mark.browser

@@ -129,7 +129,7 @@ def test_an_arm_can_win_on_tokens_and_lose_on_the_clock(found):
         "+0.5248); 2 caveats below could undo this."
     )
     assert verdict.statements[1] == (
-        f"{NAME} at equal time: Its step takes 4.000 times as long as dense's (4.000 to 4.000), "
+        "At equal time: Its step takes 4.000 times as long as dense's (4.000 to 4.000), "
         "and the interval allows for that range."
     )
 
@@ -218,7 +218,7 @@ def test_steps_that_leave_the_card_idle_get_no_verdict_on_time(tmp_path, idle):
     assert verdict.lead.startswith("moe wins against dense at equal tokens")
     assert "At equal time there is no verdict, because the steps leave the GPU idle" in verdict.lead
     on_time = verdict.statements[1]
-    assert on_time.startswith(f"moe at equal time: The steps of {idle} are so small")
+    assert on_time.startswith(f"At equal time: The steps of {idle} are so small")
     assert on_time.endswith("A batch size of about 512 would fill it, or a width of about 384.")
     plan = plan_study(runs, measure_paces(runs, NoLauncher()), slots=1, job=None)
     assert plan.runs_left == 0
@@ -256,7 +256,10 @@ def test_a_verdict_that_the_prices_interval_would_undo_is_withdrawn(tmp_path):
     assert difference.interval == pytest.approx([0.1752, 0.2248], abs=1e-4)
     assert difference.interval_with_price == pytest.approx([-0.3248, 0.7248], abs=1e-4)
     verdict = verdict_section(found)
-    assert "At equal time it is too close to tell: +0.2000 (95% interval -0.3248 to +0.7248)" in verdict.lead
+    assert (
+        "At equal time moe cannot be told from dense: +0.2000 (95% interval -0.3248 to +0.7248)"
+        in verdict.lead
+    )
     on_time = verdict.statements[1]
     assert "seeds" not in on_time
     assert (

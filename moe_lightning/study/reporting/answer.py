@@ -14,7 +14,7 @@ CONTROLS = ("total", "lookup", "hash")  # kinds of twin
 TALLY_WORDS = {
     "wins": ("wins", "win"),
     "loses": ("loses", "lose"),
-    "cannot tell": ("is too close to tell", "are too close to tell"),
+    "cannot tell": ("cannot be told from {other}", "cannot be told from {other}"),
     "one seed": ("has only one seed", "have only one seed"),
     "diverged": ("has no verdict after a divergence", "have no verdict after a divergence"),
     "not judged": ("is not judged", "are not judged"),
@@ -84,9 +84,8 @@ def state_briefly(comparison: Comparison) -> str:
         return f"{comparison.condition} there is no verdict, because {why_no_verdict(comparison)}"
     if comparison.interval is None:
         return f"{comparison.condition} the difference is {figures(comparison)}"
-    verdict, _ = TALLY_WORDS[comparison.outcome]
-    subject = "it" if comparison.outcome == "cannot tell" else comparison.name
-    return f"{comparison.condition} {subject} {verdict}: {figures(comparison)}"
+    verdict = TALLY_WORDS[comparison.outcome][0].format(other=comparison.other)
+    return f"{comparison.condition} {comparison.name} {verdict}: {figures(comparison)}"
 
 
 def state_several(comparisons: Sequence[Comparison], results: StudyResults) -> str:
@@ -98,7 +97,7 @@ def state_several(comparisons: Sequence[Comparison], results: StudyResults) -> s
         return sentence
     lowest = min(measured, key=lambda each: each.difference.mean or 0)
     return (
-        f"{sentence}; of these, {lowest.name} has the lowest mean loss, "
+        f"{sentence}; of all these, {lowest.name} has the lowest mean loss, "
         f"with a difference of {figures(lowest, results.unit)}"
     )
 
@@ -113,7 +112,8 @@ def tally(comparisons: Sequence[Comparison]) -> str:
         who = join_names(names)
         if len(who) > LONGEST_LIST:
             who = counted(len(names), "arm")
-        clauses.append(f"{who} {singular if len(names) == 1 else plural}")
+        words = singular if len(names) == 1 else plural
+        clauses.append(f"{who} {words.format(other=comparisons[0].other)}")
     *first, last = clauses
     return f"{', '.join(first)}, and {last}" if first else last
 

@@ -14,7 +14,7 @@ from moe_lightning.study.results import ArmResults, StudyResults
 
 EXPERTS_PAGE = "analysis.html"  # as `analyze` names it in a run's folder
 TWINS = {
-    "active": "the dense twin, a model without experts that does the same arithmetic for each token",
+    "active": "a dense twin, which has no experts and does as much arithmetic for each token as its MoE",
     "total": "a dense model with as many parameters as the MoE has in all, and so more arithmetic",
     "lookup": "the dense twin, with a lookup table as large as the MoE's idle parameters",
     "hash": "the MoE with a fixed rule on the token in place of a learned router",

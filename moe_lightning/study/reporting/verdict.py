@@ -28,6 +28,7 @@ from moe_lightning.study.why.wording import why_sentences
 
 # A few seeds say little about the spread, so a number of seeds beyond this many times theirs is not named.
 SEEDS_REACH = 10
+LEAST_SEEDS = 3  # from which any number is named
 
 
 def verdict_section(results: StudyResults) -> Section:
@@ -71,7 +72,7 @@ def estimate_of(comparison: Comparison, remark: str, results: StudyResults) -> E
     sentence = f"{state_in_full(comparison)}. {remark}".rstrip()
     is_in_answer = subjects(results) == [comparison.name] and comparison.other == results.baseline
     if is_in_answer:
-        sentence = f"{comparison.name} {comparison.condition}: {remark}" if remark else ""
+        sentence = f"{comparison.condition[0].upper()}{comparison.condition[1:]}: {remark}" if remark else ""
     return Estimate(comparison.name, mean, comparison.interval, words, comparison.by_seed, remark, sentence)
 
 
@@ -96,6 +97,7 @@ def on_more_seeds(comparison: Comparison) -> str:
     if not any(comparison.by_seed):
         return "The losses are the same on every seed."
     needed = comparison.difference.seeds_to_settle
-    if needed and needed <= SEEDS_REACH * len(comparison.by_seed):
+    seeds = len(comparison.by_seed)
+    if needed and seeds >= LEAST_SEEDS and needed <= SEEDS_REACH * seeds:
         return f"If the difference and its spread are as measured, about {needed} seeds would settle it."
     return "More seeds would narrow the interval, but these are too few to say how many would settle it."
