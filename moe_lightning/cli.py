@@ -18,6 +18,7 @@ VERBS = {
     "generate": "sample text from a run",
     "describe": "parameters, FLOPs and memory of a config, without building it",
     "prepare": "read and tokenise a corpus, and say what is in it",
+    "runs": "list runs: their state, what differs between them, and their losses",
     "compare": "does MoE beat dense on this data and this hardware?",
     "forecast": "dense or MoE, and how large, for a budget that you cannot try",
     "analyze": "what the experts learned, and whether routing is healthy",

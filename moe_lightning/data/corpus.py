@@ -11,6 +11,7 @@ import numpy as np
 
 from moe_lightning.data.cache import fingerprint
 from moe_lightning.data.held_out.excerpts import TrainedText, ValidationText, share_trained_on
+from moe_lightning.data.held_out.leaks import describe_leak
 from moe_lightning.data.packing import Documents, RecordCounts, Rows, check_records
 from moe_lightning.data.previews import Preview, show_tokens
 from moe_lightning.data.settings import DataSettings
@@ -20,7 +21,6 @@ from moe_lightning.data.tokenize.tokenizers import Tokenizer
 from moe_lightning.data.windows import ValidationWindows
 from moe_lightning.errors import UserError, warn
 
-MAX_OVERLAP = 0.01
 TOKENS_SEARCHED_AT_ONCE = 1 << 20
 
 Cursor = TypeVar("Cursor")
@@ -77,13 +77,6 @@ def describe_validation(entry: WeightedSource, settings: DataSettings) -> str:
     if settings.val_fraction == 1:
         return f"the {entry.source.split} part of {entry.name}" if entry.source.split else entry.name
     return f"the {'start' if settings.stream else 'end'} of {entry.name}"
-
-
-def describe_leak(overlap: float | None) -> str | None:
-    """How much trained text is scored, if that matters. It cannot be with `holdout: sample`."""
-    if overlap is None or overlap <= MAX_OVERLAP:
-        return None
-    return f"{overlap:.1%} of the validation text is also trained on"
 
 
 class CorpusSource(Protocol):

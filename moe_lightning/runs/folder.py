@@ -19,6 +19,7 @@ from moe_lightning.runs.atomic import write_text
 from moe_lightning.runs.moving import moved_record
 from moe_lightning.runs.record import RunRecord
 
+INDEX = "index.pt"  # in a sharded checkpoint: all but the sharded tensors, and where those lie
 OUT_OF_TIME = "the time ran out"  # the one reason to stop after which the same command goes on
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from moe_lightning.errors import UserError
-from moe_lightning.runs.checkpoint.format import INDEX, OPTIMIZER_KEYS
-from moe_lightning.runs.folder import RunFolder
+from moe_lightning.runs.checkpoint.format import OPTIMIZER_KEYS
+from moe_lightning.runs.folder import INDEX, RunFolder
 
 _verified: set[tuple[int, ...]] = set()  # the versions of the files whose tensors this process has checked
 

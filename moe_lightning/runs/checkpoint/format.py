@@ -18,7 +18,6 @@ from moe_lightning.runs.migrate import CHECKPOINT_VERSION
 from moe_lightning.runs.record import ModelIdentity, RunRecord
 
 MODEL_PREFIX = "model."  # where the LightningModule holds the CausalLM
-INDEX = "index.pt"  # in a sharded checkpoint: all but the sharded tensors, and where those lie
 OVERFIT = 0.01  # of the loss: a smaller rise is within the noise of training at a high rate
 
 Section = Literal["state_dict", "optimizer_state"]

@@ -14,7 +14,6 @@ from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs import migrate
 from moe_lightning.runs.checkpoint.files import find_checkpoint, read_contents, read_file, verify
 from moe_lightning.runs.checkpoint.format import (
-    INDEX,
     MODEL_PREFIX,
     Progress,
     Section,
@@ -23,7 +22,7 @@ from moe_lightning.runs.checkpoint.format import (
     shard_file,
 )
 from moe_lightning.runs.checkpoint.outputs import Outputs, Weights, how_outputs_differ
-from moe_lightning.runs.folder import OUT_OF_TIME, RunFolder
+from moe_lightning.runs.folder import INDEX, OUT_OF_TIME, RunFolder
 from moe_lightning.runs.moving import moved_record
 from moe_lightning.runs.record import Origin, RunRecord
 from moe_lightning.shards import local, local_rows

@@ -13,7 +13,8 @@ from torch import Tensor
 from moe_lightning.errors import UserError
 from moe_lightning.parallel.collectives import gather_from_processes
 from moe_lightning.runs.atomic import relink, replacing
-from moe_lightning.runs.checkpoint.format import INDEX, SECTIONS, Section, shard_file
+from moe_lightning.runs.checkpoint.format import SECTIONS, Section, shard_file
+from moe_lightning.runs.folder import INDEX
 from moe_lightning.shards import is_first_copy, is_sharded, local, local_rows
 
 Tensors = dict[Section, dict[str, Tensor]]

@@ -7,6 +7,7 @@ file lacks gets its default, so a setting whose default changes needs a line in 
 from moe_lightning.runs.migrate.runs import (
     CHECKPOINT_VERSION,
     RUN_FOLDER_VERSION,
+    LaterFormat,
     checkpoint,
     config_file,
     record_of_folder,
@@ -26,6 +27,7 @@ __all__ = [
     "RUN_FOLDER_VERSION",
     "STUDY_MANIFEST_VERSION",
     "STUDY_RESULTS_VERSION",
+    "LaterFormat",
     "checkpoint",
     "config_file",
     "record_of_folder",

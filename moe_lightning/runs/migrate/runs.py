@@ -20,12 +20,17 @@ Plain = dict[str, Any]
 # In version 1 of a run folder, config.yaml began with these two comments, and there was no record.json.
 _CONFIG_HEADER = "# moe_lightning run, format version"
 _WRITTEN_IN = "# written in "
+_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # the compiled one is several times as fast
 _EARLIER_DATA_DEFAULTS = {"holdout": "tail", "loss_on": "all", "document_mask": False}
+
+
+class LaterFormat(UserError):
+    """A later release has written the file."""
 
 
 def require_readable(version: int, newest: int, path: Path) -> None:
     if version > newest:
-        raise UserError(
+        raise LaterFormat(
             f"{path} has format version {version}, and this release reads up to {newest}. "
             "Upgrade moe_lightning"
         )
@@ -134,7 +139,7 @@ def _config_of_folder_1(folder: Path) -> Plain | None:
         return None
     text = file.read_text(encoding="utf-8-sig", errors="replace")
     try:
-        config = yaml.safe_load(text)
+        config = yaml.load(text, _SAFE_LOADER)
     except yaml.YAMLError:
         return None
     if not isinstance(config, dict):
