@@ -113,6 +113,17 @@ def test_moes_share_the_controls_that_are_the_same_and_take_the_studys_own(write
     ]
 
 
+@pytest.mark.slow
+def test_each_tokenizer_gets_its_own_controls_and_they_need_no_further_baseline(write_study):
+    bpe = {"data.tokenizer": "bpe", "data.bpe_vocab_size": 300}
+    arms = {"dense": {"twin": "active"}, "bpe_dense": {"twin": "active", **bpe}, "bpe": bpe}
+    study = resolved("--config", write_study(arms, why=True))
+    assert study.controls == [Controls("bpe", "bpe_dense", "lookup", "hash")]
+    assert len({(arm.steps, arm.arch.vocab_size) for arm in study.arms[1:]}) == 1
+    assert [arm.name for arm in study.arms if study.is_matched_in_flops(arm)] == ["bpe_dense", "bpe"]
+
+
+@pytest.mark.slow
 def test_the_controls_get_the_moes_trials_and_train_those_that_are_alike_once(write_study, tmp_path):
     search = {"model.optim.lr": [0.01, 0.02], "model.optim.router_lr": [0.1, 0.2]}
     study = resolved(

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -42,15 +43,12 @@ def explain_study(runs: StudyRuns) -> WhyResults | None:
 def explain(runs: StudyRuns, controls: Controls) -> Explanation:
     arms = {arm.name: arm for arm in runs.study.arms}
     runs_of = {name: runs.reported_runs(arms[name]) for name in controls.in_order}
-    explanation = outline(controls, arms)
+    explanation = outline(controls, arms, runs.study.unit)
     diverged = [name for name, seeds in runs_of.items() if not all(run.has_finished for run in seeds)]
     if diverged:
         return replace(explanation, missing=f"a run of {join_names(diverged)} diverged")
 
-    losses = {
-        name: np.array([summary["val_loss"] for summary in summaries_of(seeds)])
-        for name, seeds in runs_of.items()
-    }
+    losses = {name: np.array([runs.loss(run) for run in seeds]) for name, seeds in runs_of.items()}
     gains = {name: gain_of(losses[name] - losses[controls.moe]) for name in controls.in_order[:-1]}
     whole = gains.pop(controls.dense)
     explanation = replace(explanation, gain=whole, parts=split_gain(controls, losses), over_controls=gains)
@@ -61,14 +59,14 @@ def explain(runs: StudyRuns, controls: Controls) -> Explanation:
     return replace(explanation, by_token=split_by_token(controls, tokens, by_token))
 
 
-def outline(controls: Controls, arms: Mapping[str, Arm]) -> Explanation:
+def outline(controls: Controls, arms: Mapping[str, Arm], unit: str) -> Explanation:
     """What is known before any loss."""
     moe = arms[controls.moe].arch
     table = arms[controls.lookup].arch.lookup
     assert table is not None
     return Explanation(
         **vars(controls),
-        unit="nats per token",
+        unit=unit,
         lookup_rows=table.rows,
         lookup_order=table.order,
         moe_has_table=moe.lookup is not None,
@@ -93,6 +91,7 @@ def split_gain(controls: Controls, losses: Losses) -> list[Part]:
 
 
 def score_tokens(moe: Arm, runs_of: Mapping[str, Sequence[PlannedRun]]) -> tuple[ScoredTokens, Losses]:
+    print(f"splitting the losses of {join_names(runs_of)} by token", file=sys.stderr, flush=True)
     first_run = runs_of[moe.name][0]
     (summary,) = summaries_of([first_run])
     # One seed orders the training text for all studies, so that a token's kind does not depend on `seeds`.

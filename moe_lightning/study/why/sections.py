@@ -2,6 +2,7 @@
 
 from moe_lightning.report.numbers import format_interval
 from moe_lightning.report.sections import Estimate, IntervalChart, Row, Section, make_table
+from moe_lightning.report.wording import join_names
 from moe_lightning.study.results import StudyResults
 from moe_lightning.study.why.wording import (
     against_controls,
@@ -34,6 +35,11 @@ def change_cells(gain: Gain) -> Row:
         "change in loss": f"{-gain.mean:+z.4f}",
         "95% interval": format_interval(interval, "+z.4f") if interval else None,
     }
+
+
+def state_change(gain: Gain) -> str:
+    change, interval = change_cells(gain).values()
+    return f"{change} ({interval})" if interval else f"{change}"
 
 
 def estimate_of(label: str, gain: Gain, remark: str = "", sentence: str = "") -> Estimate:
@@ -125,6 +131,12 @@ def name_of_kind(kind: TokenKind) -> str:
     return f"{'frequent' if kind.frequent else 'rare'}, {'seen' if kind.seen else 'new'}"
 
 
+def describe_kind(kind: TokenKind) -> str:
+    frequency = "are" if kind.frequent else "are not"
+    place = "stand" if kind.seen else "do not stand"
+    return f"{frequency} among the commonest in training, and {place} earlier in their window"
+
+
 def tokens_section(explanation: Explanation) -> Section:
     moe = explanation.moe
     heading = f"On which tokens {moe} differs from {explanation.dense}"
@@ -137,8 +149,8 @@ def tokens_section(explanation: Explanation) -> Section:
     for kind in by_token.kinds:
         share = kind.tokens / by_token.tokens
         gain = kind.gains[moe]
-        others = [f"{name} {state_gain(each)}" for name, each in kind.gains.items() if name != moe]
-        remark = f"{share:.0%} of the tokens. On these, {', and '.join(others)}."
+        controls = [f"{name} has {state_change(each)}" for name, each in kind.gains.items() if name != moe]
+        remark = f"{share:.0%} of the tokens {describe_kind(kind)}. Of the controls, {join_names(controls)}."
         estimates.append(estimate_of(name_of_kind(kind).capitalize(), gain, remark))
         rows.append(
             {

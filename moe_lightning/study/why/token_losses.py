@@ -1,7 +1,6 @@
 """A finished run's loss on each token that its validation scored."""
 
 import math
-import sys
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -50,7 +49,6 @@ def token_losses(run: PlannedRun, data: CorpusDataModule, ids: np.ndarray) -> np
     file = run.path / CACHE
     losses = read_cache(file, ids, summary["val_loss"])
     if losses is None:
-        print(f"scoring each token of {run.arm}, seed {run.seed}", file=sys.stderr, flush=True)
         losses = compute_losses(run, summary, first_batches(data.val_dataloader(), len(ids)))
         with replacing(file) as cache:
             np.savez(cache, losses=losses, ids=ids, val_loss=summary["val_loss"])

@@ -85,23 +85,33 @@ def summary_of_tokens(explanation: Explanation) -> str | None:
     by_token = explanation.by_token
     if by_token is None or explanation.gain is None or explanation.gain.interval is None:
         return None
-    findings = [
-        state_contrast(by_token.frequent, "frequent tokens", "rare tokens"),
-        state_contrast(by_token.seen, "tokens seen earlier in the window", "tokens new to it"),
+    contrasts = [
+        (by_token.frequent, "frequent tokens", "rare ones"),
+        (by_token.seen, "tokens seen earlier in the window", "new ones"),
     ]
-    stated = [finding for finding in findings if finding]
-    if not stated:
-        return None
-    return f"Against {explanation.dense}, in nats per token, {explanation.moe} {', and '.join(stated)}."
+    clear = []
+    unclear = []
+    for contrast, with_it, without_it in contrasts:
+        if contrast is None:
+            continue
+        if contrast.difference.is_gain or contrast.difference.is_loss:
+            clear.append(state_contrast(contrast, with_it, without_it))
+        else:
+            unclear.append(f"on {with_it} or on {without_it}")
+    sentences = []
+    if clear:
+        sentences.append(
+            f"Against {explanation.dense}, in nats per token, {explanation.moe} does {', and '.join(clear)}."
+        )
+    if unclear:
+        subject = "it does better" if clear else f"{explanation.moe} does better against {explanation.dense}"
+        sentences.append(f"The seeds cannot tell whether {subject} {', nor whether '.join(unclear)}.")
+    return " ".join(sentences) or None
 
 
-def state_contrast(contrast: Contrast | None, with_it: str, without_it: str) -> str | None:
-    if contrast is None:
-        return None
-    first = f"{with_it} ({state_mean(contrast.with_it)})"
-    second = f"{without_it} ({state_mean(contrast.without_it)})"
-    if contrast.difference.is_gain:
-        return f"does better on {first} than on {second}"
-    if contrast.difference.is_loss:
-        return f"does worse on {first} than on {second}"
-    return f"does not clearly differ between {first} and {second}"
+def state_contrast(contrast: Contrast, with_it: str, without_it: str) -> str:
+    direction = "better" if contrast.difference.is_gain else "worse"
+    return (
+        f"{direction} on {with_it} ({state_mean(contrast.with_it)}) "
+        f"than on {without_it} ({state_mean(contrast.without_it)})"
+    )

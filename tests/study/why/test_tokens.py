@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,14 @@ import moe_lightning
 from moe_lightning import LanguageModelModule, Router
 from moe_lightning.data.datamodule import CorpusDataModule
 from moe_lightning.errors import UserError
-from moe_lightning.launch.planned import DIVERGED, PlannedRun
+from moe_lightning.launch.planned import PlannedRun
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.study.running.runs import StudyRuns
 from moe_lightning.study.why.explaining import explain_study
 from moe_lightning.study.why.token_kinds import frequent_ids, seen_earlier, sort_tokens
 from moe_lightning.study.why.token_losses import CACHE, open_data, token_losses
+from moe_lightning.study.why.wording import summary_of_tokens
+from moe_lightning.study.why_results import Contrast, Gain
 from tests.study.test_definition import resolved
 
 
@@ -100,6 +103,20 @@ def test_the_kinds_are_those_of_a_loop_over_the_logits_and_add_up_to_each_arms_l
     )
 
 
+def test_the_verdict_names_a_kind_of_token_only_where_the_seeds_can_tell(trained):
+    _, explanation = trained
+    rare_gain_more = Contrast(
+        Gain(-0.01, (-0.02, 0.0)), Gain(0.05, (0.04, 0.06)), Gain(-0.06, (-0.07, -0.05))
+    )
+    unclear = replace(rare_gain_more, difference=Gain(-0.06, (-0.13, 0.01)))
+    by_token = replace(explanation.by_token, frequent=rare_gain_more, seen=unclear)
+    assert summary_of_tokens(replace(explanation, by_token=by_token)) == (
+        "Against dense, in nats per token, moe does worse on frequent tokens (costs 0.0100) than on rare "
+        "ones (gains 0.0500). The seeds cannot tell whether it does better on tokens seen earlier in the "
+        "window or on new ones."
+    )
+
+
 def test_the_cache_stands_in_for_checkpoints_unless_it_is_damaged(trained, tmp_path):
     runs, explanation = trained
 
@@ -118,10 +135,19 @@ def test_the_cache_stands_in_for_checkpoints_unless_it_is_damaged(trained, tmp_p
     assert "seed-1 has no checkpoints/last.ckpt" in lost.missing
 
 
+def test_the_parts_are_in_the_studys_unit_and_the_kinds_in_nats(trained, monkeypatch):
+    runs, in_nats = trained
+    monkeypatch.setattr(type(runs.study), "unit", "bits per byte")
+    (in_bits,) = explain_study(runs).explanations
+    assert in_bits.unit == "bits per byte"
+    assert in_bits.gain.mean == pytest.approx(in_nats.gain.mean / np.log(2))  # each character is one byte
+    assert in_bits.by_token == in_nats.by_token
+
+
 def test_a_control_that_diverged_explains_nothing(trained, tmp_path):
     def diverge(folder):
         (folder / "arms/lookup/seed-0/summary.json").unlink()
-        (folder / "arms/lookup/seed-0" / DIVERGED).write_text('{"reason": "nan"}')
+        RunFolder(folder / "arms/lookup/seed-0").diverged.write_text('{"reason": "nan"}')
 
     explanation = explained_copy(trained[0], tmp_path / "a", diverge)
     assert (explanation.gain, explanation.parts) == (None, [])
@@ -135,6 +161,7 @@ def losses_of(folder):
     return token_losses(run, data, tokens.ids), run.summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -155,6 +182,7 @@ def test_the_tokens_losses_have_the_runs_loss_as_their_mean(fit_small, flags, tm
     assert losses.mean() == pytest.approx(summary["val_loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_losses_that_are_not_those_of_the_runs_validation_are_refused(fit_small):
     folder = fit_small("run", f"--model={__name__}.ScoresOtherTargets")
     with pytest.raises(UserError, match="may validate in a way of its own"):
