@@ -17,7 +17,10 @@ from moe_lightning.study.reporting.order import terminal_sections
 from moe_lightning.study.reporting.sections import plan_sections
 from moe_lightning.study.running.training import scratch_folder
 
-RUNS_HELP = "Judge runs that exist, and train nothing. The first group is the baseline."
+RUNS_HELP = (
+    "Judge runs that exist, and train nothing. A GLOB, such as 'runs/*', groups seeds by their settings, and "
+    "NAME=GLOB names a group. The baseline is the first that is named, or else dense, or --baseline NAME."
+)
 
 
 def main(argv: list[str]) -> None:
@@ -28,7 +31,7 @@ def main(argv: list[str]) -> None:
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument("--runs", nargs="+", metavar="NAME=GLOB", help=RUNS_HELP)
+    parser.add_argument("--runs", nargs="+", metavar="[NAME=]GLOB", help=RUNS_HELP)
     parser.add_argument("--dry_run", action="store_true", help="Print the plan, and train nothing.")
     add_json_flag(parser)
 
@@ -50,16 +53,21 @@ def from_config(argv: list[str]) -> None:
 
 def from_existing_runs(argv: list[str]) -> None:
     parser = PlainParser(prog="moe-lightning compare", description=RUNS_HELP, allow_abbrev=False)
-    parser.add_argument("--runs", nargs="+", action="extend", metavar="NAME=GLOB")
+    parser.add_argument("--runs", nargs="+", action="extend", metavar="[NAME=]GLOB")
+    parser.add_argument("--baseline", metavar="NAME", help="The group that the others are set against.")
+    parser.add_argument(
+        "--allow", action="append", default=[], help="A class or module that scoring a run anew may import."
+    )
     parser.add_argument("--run_dir", help="The folder for the report.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
     flags, others = parser.parse_known_args(argv)
     if others:
         raise UserError(
-            f"--runs trains nothing, so {others[0]} does not apply. It takes --run_dir and --json"
+            f"--runs trains nothing, so {others[0]} does not apply. "
+            "It takes --baseline, --allow, --run_dir and --json"
         )
     command = shlex.join(["moe-lightning", "compare", *argv])
-    print_study(judge_runs(flags.runs, flags.run_dir, command), flags.json)
+    print_study(judge_runs(flags.runs, flags.run_dir, command, flags.baseline, flags.allow), flags.json)
 
 
 def print_study(study: FinishedStudy, as_json: bool) -> None:
@@ -71,3 +79,5 @@ def print_study(study: FinishedStudy, as_json: bool) -> None:
     print(f"\nreport  {short(study.report)}")
     if results.trains_its_runs:
         print(f"curves  {program('tensorboard')} --logdir {short(study.folder)}")
+        if any(arm.shown.moe_layers for arm in results.arms.values()):
+            print(f"experts {program('moe-lightning')} analyze {short(study.folder)}")

@@ -1,10 +1,12 @@
 """All in which one run differs from another, in phrases for a verdict."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from moe_lightning.config.differences import Difference, brief
+from moe_lightning.config.layers import UNSET, lookup
 from moe_lightning.runs.record import CHANGES, START, TEXT, TOKENIZER, WINDOWS, RunRecord
 
 TOKENIZER_KEYS = (TOKENIZER, "data.tokenizer", "data.bpe_vocab_size")
@@ -14,15 +16,46 @@ SCORING_KEYS = ("data.val_tokens", "data.val_bytes", "data.val_without", "data.v
 
 def contrasts(record: RunRecord, other: RunRecord) -> list[str]:
     """Each phrase names one thing, with the value of `record` against that of `other`."""
-    found = [each for each in other.differences_in_making(record) if not each.key.startswith(SCORING_KEYS)]
+    return list(dict.fromkeys(_phrase(each, record, other) for each in _causes(record, other)))
+
+
+def short_labels(records: Sequence[RunRecord]) -> list[str]:
+    """For each record, its values of the settings that are not the same in all, as in "moe, lr=0.01"."""
+    keys = [each.key for pair in combinations(records, 2) for each in _causes(*pair)]
+    labels = []
+    for record in records:
+        parts = dict.fromkeys(_label(key, record) for key in dict.fromkeys(keys))
+        labels.append(", ".join(filter(None, parts)))
+    return labels
+
+
+def _causes(record: RunRecord, other: RunRecord) -> list[Difference]:
+    """The differences, without those that only follow from another."""
+    found = other.differences_in_making(record)
     keys = {each.key for each in found}
-    implied: tuple[str, ...] = ()  # settings that only follow from another difference
+    implied: tuple[str, ...] = SCORING_KEYS
     if TOKENIZER in keys:
         implied += ("model.arch.vocab_size",)
     if "model.arch.moe" in keys:
         implied += ("model.balancers",)
-    phrases = [_phrase(each, record, other) for each in found if not each.key.startswith(implied)]
-    return list(dict.fromkeys(phrases))
+    if record.config.arch.moe is None or other.config.arch.moe is None:
+        implied += ("model.optim.router_lr",)
+    return [each for each in found if not each.key.startswith(implied)]
+
+
+def _label(key: str, record: RunRecord) -> str | None:
+    if key == TEXT or key.startswith("data.source"):
+        return describe_source(record)
+    if key == "model.arch.moe":
+        return "dense" if record.config.arch.moe is None else "moe"
+    if key == WINDOWS:
+        return f"batch={record.training.windows_per_step}"
+    value = lookup(record.config.to_dict(), key, UNSET)
+    if value is UNSET:
+        return None
+    if key == "data.tokenizer":
+        return _file_name(value)
+    return f"{key.removesuffix('.class_path').rpartition('.')[2]}={_value(value)}"
 
 
 def _phrase(difference: Difference, record: RunRecord, other: RunRecord) -> str:

@@ -112,9 +112,11 @@ class StudyJob:
         return f"{len(left)} to go"
 
 
-def judge_runs(groups: Sequence[str], run_dir: str | None, command: str) -> FinishedStudy:
-    """Judge runs that exist, and train nothing. Each group is NAME=GLOB, and the first is the baseline."""
-    runs = open_existing(groups, run_dir)
+def judge_runs(
+    words: Sequence[str], run_dir: str | None, command: str, baseline: str | None, allow: Sequence[str]
+) -> FinishedStudy:
+    """Judge runs that exist, and train nothing. Each word is a GLOB or NAME=GLOB."""
+    runs = open_existing(words, run_dir, baseline, allow)
     results = gather(runs, command)
     with StudyFolder(runs.root).locked():
         return write_results(runs, results)

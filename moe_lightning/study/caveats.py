@@ -108,6 +108,15 @@ def no_tuning(study: StudyOutline) -> Iterator[Caveat]:
 
 
 @after_training
+def scored_anew(results: StudyResults) -> Iterator[Caveat]:
+    if results.scored_anew:
+        yield Caveat(
+            "Each run had been validated on another part of the held-out text, so their last weights were "
+            "scored anew on one. The losses are not those of their summaries, and there are no curves."
+        )
+
+
+@after_training
 def diverged_runs(results: StudyResults) -> Iterator[Caveat]:
     groups: dict[str, RunGroup] = dict(results.arms)
     for group in results.baseline_budgets:

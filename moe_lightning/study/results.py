@@ -239,6 +239,7 @@ class StudyOutline:
     arms: Mapping[str, ArmOutline]
     unit: Unit = NATS_PER_TOKEN
     budget_seconds: float | None = None  # the time from which the number of steps was worked out
+    scored_anew: bool = False  # whether `--runs` had to score the runs' last weights on one text
 
     @property
     def measure(self) -> Literal["tokens", "bytes"]:

@@ -30,7 +30,8 @@ def test_a_shipped_study_is_found_by_name_and_its_arms_match(path, base_config, 
     study = resolved("--config", path.stem, "--data.source", text, "--data.val_split=null")
     assert len(study.seeds) >= 3
     assert len({str(arm.config) for arm in study.arms}) == len(study.arms)
-    assert all(abs(arm.match.off_by) < 0.05 for arm in outline_study(study).arms.values())
+    arms = outline_study(study).arms.values()
+    assert all(abs(arm.match.off_by) < 0.05 or arm.equal_flops for arm in arms)
 
 
 def test_flags_win_over_the_study_file_and_an_arm_over_both(write_study, tmp_path):

@@ -8,7 +8,11 @@ import pytest
 from scipy import stats
 
 from moe_lightning import cli
-from moe_lightning.errors import UserError
+from moe_lightning.errors import SetupWarning, UserError
+from moe_lightning.runs.folder import RunFolder
+from moe_lightning.study.judging.existing import open_existing
+from moe_lightning.study.judging.gathering import gather
+from moe_lightning.study.reporting.verdict import verdict_section
 from tests.readers import contents, summary
 from tests.release.reading import printed
 
@@ -17,6 +21,7 @@ RUNS = {
     **{f"moe-{seed}": [f"--seed_everything={seed}"] for seed in (0, 1, 2)},
     **{f"dense-{seed}": [f"--seed_everything={seed}", DENSE] for seed in (0, 1)},
     "elsewhere": ["--data.val_fraction=0.2"],
+    "subwords": ["--data.tokenizer=bpe", "--data.bpe_vocab_size=270", "--model.arch.context_length=8"],
 }
 
 
@@ -40,6 +45,16 @@ def losses(*names):
 
 def judge(*words):
     return json.loads(printed("compare", "--runs", *words, "--json"))
+
+
+def results_of(*words, baseline=None):
+    """Without the report, which takes seconds to draw."""
+    return gather(open_existing(words, None, baseline), "compare")
+
+
+def verdict_of(results):
+    verdict = verdict_section(results)
+    return " ".join([verdict.lead, *verdict.statements, *verdict.points])
 
 
 def change(run, **figures):
@@ -76,8 +91,51 @@ def test_runs_with_other_seeds_get_welchs_interval():
 
 def test_runs_scored_on_other_tokens_are_refused():
     assert summary(Path("elsewhere"))["val_tokens"] == summary(Path("dense-0"))["val_tokens"]
-    with pytest.raises(UserError, match="scored on other validation tokens"):
+    with pytest.raises(UserError, match="do not compare, because they are scored on other held-out text"):
         judge("dense=dense-*", "other=elsewhere")
+
+
+def test_runs_of_two_tokenizers_are_scored_anew_on_one_text_in_bits_per_byte():
+    before = contents(Path("subwords"))
+    found = results_of("dense-0", "subwords")
+    val_bytes = 4 * RunFolder("dense-0").read_record().config.data.val_tokens
+    flags = "--data.val_tokens=null", f"--data.val_bytes={val_bytes}", "--json"
+    expected = json.loads(printed("validate", "subwords/checkpoints/last.ckpt", *flags))["val_bits_per_byte"]
+    assert (found.unit, found.scored_anew) == ("bits per byte", True)
+    assert found.arms["subwords"].val_losses == [pytest.approx(expected)]
+    assert "the tokenizer (bpe of 270 against char" in verdict_of(found)
+    assert contents(Path("subwords")) == before
+
+    change("subwords", val_loss=1.0)
+    with pytest.raises(UserError, match=r"reported 1\.0000, so it cannot be scored anew"):
+        judge("dense-0", "subwords")
+
+
+def test_a_pattern_groups_seeds_by_itself_and_passes_over_what_is_no_run():
+    Path("runs/notes").mkdir(parents=True)
+    for number, name in enumerate(["moe-0", "dense-1", "moe-1", "dense-0", "moe-0"]):
+        shutil.copytree(name, f"runs/tiny-{number}")
+    with pytest.warns(SetupWarning, match="tiny-4 repeats"):
+        found = results_of("runs/*")
+    shutil.rmtree("runs/tiny-4")
+    runs = {name: [Path(run).name for run in arm.runs] for name, arm in found.arms.items()}
+    assert runs == {"dense": ["tiny-3", "tiny-1"], "moe": ["tiny-0", "tiny-2"]} and found.baseline == "dense"
+    assert results_of("runs/*", baseline="moe").baseline == "moe"
+    Path("runs/tiny-2/summary.json").unlink()
+    with pytest.raises(UserError, match=r"tiny-2 has not finished\. If it diverged"):
+        judge("runs/*")
+
+
+def test_the_verdict_says_that_a_group_trained_on_other_text_and_that_it_leaked():
+    file = Path("moe-0/record.json")
+    record = json.loads(file.read_text())
+    record["config"]["data"]["source"] = "/data/stories.jsonl"
+    record["training"]["data_sha256"] = "other"
+    record["scoring"]["val_overlap"] = 0.4
+    file.write_text(json.dumps(record))
+    verdict = verdict_of(results_of("dense=dense-0", "moe=moe-0"))
+    assert "the training text (stories.jsonl against" in verdict
+    assert "40.0% of the validation text is also trained on by moe" in verdict
 
 
 def test_a_report_on_existing_runs_can_be_written_again():
@@ -89,7 +147,8 @@ def test_a_report_on_existing_runs_can_be_written_again():
     ("words", "message"),
     [
         (["dense=dense-*"], "two or more"),
-        (["dense=dense-*", "moe-0"], "takes NAME=GLOB"),
+        (["moe-*"], "two or more"),
+        (["dense-*", "moe-*", "--baseline=x"], "one of the groups: 'dense', 'moe'"),
         (["dense=dense-*", "moe=nothing-*"], "matches no folder"),
         (["dense=dense-*", "moe=moe-0/*"], "is not a run"),
         (["dense=dense-*", "again=dense-1"], "is in both dense and again"),

@@ -188,6 +188,7 @@ class Study:
     controls: list[Controls] = field(default_factory=list)  # empty unless the study asks why
     budget_seconds: float | None = None
     budget_steps: int | None = None  # the baseline's steps that follow from it, once they have been timed
+    scored_anew: bool = False
 
     @property
     def unit(self) -> Unit:

@@ -81,6 +81,7 @@ def outline_study(study: Study, trains_its_runs: bool = True) -> StudyOutline:
         leak=study.leak,
         unit=study.unit,
         budget_seconds=study.budget_seconds,
+        scored_anew=study.scored_anew,
         arms={arm.name: outline_arm(arm, study) for arm in study.arms},
     )
 
