@@ -1,7 +1,6 @@
 # `compare --config quickstart`, without its longest runs: the baseline in dense_total's time.
 title: Does MoE beat dense here?
 base: quickstart
-data.holdout: tail
 arms:
   moe: {}
   dense: {twin: active}

@@ -1,5 +1,5 @@
-# What each idea gains: a short speedrun with one thing taken out or put in. Run it from the project's folder,
-# where examples/ lies.
+# What each idea gains: a short speedrun with one thing taken out, put in or changed. Run it from the project's
+# folder, where examples/ and experiments/ lie.
 title: What does each idea of the speedrun gain?
 base: speedrun
 trainer: {max_steps: 300, val_check_interval: 1.0}
@@ -9,11 +9,26 @@ arms:
   speedrun: {}
   no_shifted_keys: {model.arch.shifted_keys: false}
   no_lookup: {model.arch.lookup: null}
-  dense: {twin: active}
-  hash: {model.arch.moe.router.class_path: HashRouter, model.balancers: {}}
   torch_init: {model.arch.init: torch}
-  usual_betas: {model.optim.betas: [0.9, 0.95]}
+  dense: {twin: active}
+  hash: {twin: hash}
+  slow_router: {model.optim.router_lr: 0.003}
+  two_layers: {model.arch.n_layers: 2}
+  width_96: {model.arch.d_model: 96}
+  vocabulary_2048: {data.bpe_vocab_size: 2048}
+  batch_2: {data.batch_size: 2}
+  trigrams: {model.arch.lookup.order: 3}
   value_embeddings: {model.arch.parts.attention.class_path: examples.value_embeddings.ValueEmbeddings}
+  soft_cap: {model.arch.parts.head.class_path: examples.soft_cap.SoftCap}
+  dense_squared_relu:
+    model.balancers: {}
+    model.arch: {moe: null, activation: relu, d_ff: 192}  # as many parameters as SwiGLU has at 128
+    model.arch.parts.block.class_path: experiments.speedrun_parts.SquaredReLU
+  dense_stem:
+    model.balancers: {}
+    model.arch: {moe: null, activation: silu}
+    model.arch.parts.block.class_path: experiments.speedrun_parts.TableForUpProjection
 baseline: speedrun
 seeds: [30, 31, 32]
 equal_time: false
+parallel: 2
