@@ -18,10 +18,10 @@ model:
     bias: {class_path: SignBias, init_args: {rate: 0.01}}
   optim:
     name: muon
-    lr: 0.03
+    lr: 0.017
     router_lr: 0.003  # at the full rate, the router outruns its balancer and starves experts in the first steps
     betas: [0.8, 0.99]
-    muon_lr: 0.03
+    muon_lr: 0.029
     muon_momentum: 0.85
     weight_decay: 0.0
     schedule: wsd

@@ -1,6 +1,7 @@
-# Are the quickstart's rates fair to the dense twin? Both try them, and the same others around them.
+# The quickstart and its dense twin try the same rates. The quickstart has those that were best for the twin.
 title: The quickstart and its twin, tuned alike
 base: quickstart
+model.optim: {lr: 0.03, muon_lr: 0.03}  # the first trial
 monitor: {pictures: false, probe_tokens: 0}
 arms:
   moe: {}
