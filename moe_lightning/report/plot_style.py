@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from itertools import cycle
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 from matplotlib import font_manager
@@ -13,7 +13,8 @@ from matplotlib.ft2font import FT2Font
 
 # Okabe and Ito's palette, whose colours stay distinct for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#7b3294")
-LINES = ("-", "--", "-.")  # each is used with all colours before the next
+# Each kind of line is used with all colours before the next.
+LINES: tuple[Literal["-", "--", "-."], ...] = ("-", "--", "-.")
 BASELINE_COLOUR = "#333333"
 DEFAULT_FONT = "DejaVu Sans"
 LOSS_LABEL = "validation loss (nats per token)"
