@@ -9,6 +9,7 @@ import numpy as np
 
 from moe_lightning.data.cache import cached, entry_folder
 from moe_lightning.data.held_out.excerpts import (
+    LONGEST_WORD,
     Excerpt,
     TextDigest,
     ValidationText,
@@ -94,8 +95,8 @@ class HeldOut:
 
     def scored(self, trained: Sequence[Selection], wanted_bytes: float, whole_words: bool = False) -> Scored:
         """With `whole_words`, no word is scored in part, so that all tokenizers score the very same bytes."""
-        key = [self.key(), [selection_key(each) for each in trained], wanted_bytes, whole_words]
-        folder = entry_folder("validation", [*key, self.bytes_before_cut])
+        key = [self.key(), [selection_key(each) for each in trained], wanted_bytes]
+        folder = entry_folder("validation", [*key, whole_words and LONGEST_WORD, self.bytes_before_cut])
         content = cached(folder, lambda new: self._write_scored(new, trained, wanted_bytes, whole_words))
         with np.load(folder / DOCUMENTS_FILE) as columns:
             documents = Documents(**columns)
@@ -105,7 +106,7 @@ class HeldOut:
     def _write_scored(
         self, folder: Path, trained: Sequence[Selection], wanted_bytes: float, whole_words: bool
     ) -> dict[str, Any]:
-        documents = []
+        documents: list[Documents] = []
         held_out_bytes = 0
         scored_bytes = 0
         digest = TextDigest()
