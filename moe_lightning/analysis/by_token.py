@@ -24,8 +24,10 @@ class TableTrial(NamedTuple):
     """What became of the scored text under the tables."""
 
     losses: Tensor  # [scored targets]
-    losses_if_unseen_are_routed: Tensor  # the same, with the unseen tokens left to the routers
+    losses_but_first: Tensor  # the same, with each window's first token left to the routers
+    losses_but_first_and_unseen: Tensor  # and with the unseen tokens left to them too
     is_unseen: Tensor  # [tokens]: whether the other text lacks the token
+    windows: Tensor  # [scored targets]: the number of each one's window
 
 
 class TokenTables:
@@ -98,7 +100,7 @@ class TokenTables:
 
     def trial(self, scored: Windows, learned: Recording, progress: Progress = no_progress) -> TableTrial:
         """`scored` are some or all of the text's windows, and `learned` is their recording."""
-        assert scored.numbers is not None
+        assert scored.numbers is not None and scored.targets is not None
         token_ids = scored.token_ids
         parts = scored.for_each_token(self.part_of_window[scored.numbers])
         is_unseen = self._unseen(token_ids, parts)
@@ -114,10 +116,13 @@ class TokenTables:
 
         follow_table = replaying(learned._replace(**from_table._asdict()))
         with_table = losses(self.model, scored, follow_table, progress)
-        if not is_unseen.any():
-            return TableTrial(with_table, with_table, is_unseen)
-        with_routers = losses(self.model, scored, _except_for(is_unseen, follow_table), progress)
-        return TableTrial(with_table, with_routers, is_unseen)
+        # A large model may treat the first token in a way of its own, on which all later tokens rely.
+        is_first = scored.is_first
+        but_first = losses(self.model, scored, _except_for(is_first, follow_table), progress)
+        but_both = but_first
+        if is_unseen.any():
+            but_both = losses(self.model, scored, _except_for(is_first | is_unseen, follow_table), progress)
+        return TableTrial(with_table, but_first, but_both, is_unseen, (scored.targets >= 0).nonzero()[:, 0])
 
 
 def _routes_of(recording: Recording) -> LayerRoutes:

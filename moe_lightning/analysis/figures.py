@@ -195,11 +195,12 @@ def describe_by_token(tables: TokenTables, trial: TableTrial, learned: Recording
 
     def increase(losses: Tensor) -> Increase:
         rises = losses - learned.losses
-        return Increase(rounded(rises.mean(), 6), rounded(list(noise.interval(rises)), 6))
+        return Increase(rounded(rises.mean(), 6), rounded(list(noise.interval(rises, trial.windows)), 6))
 
     return ByToken(
         increase=increase(trial.losses),
-        increase_if_unseen_are_routed=increase(trial.losses_if_unseen_are_routed),
+        increase_but_first=increase(trial.losses_but_first),
+        increase_but_first_and_unseen=increase(trial.losses_but_first_and_unseen),
         fitted_tokens=tables.fitted_tokens,
         routed_tokens=len(trial.is_unseen),
         unseen_tokens=int(trial.is_unseen.sum()),

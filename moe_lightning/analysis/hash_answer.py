@@ -21,11 +21,15 @@ def hash_answer(analysis: Analysis) -> list[str]:
             f"The token alone explains {_span(layer.value for layer in layers)} of a layer's choices, "
             f"where chance would explain {_span(layer.chance for layer in layers)}."
         )
+    sentences.append(
+        "With the first token of each window left to the routers, the change is "
+        f"{_with_interval(found.increase_but_first)}."
+    )
     if found.unseen_tokens:
         sentences.append(
             f"The table's text lacks {found.unseen_tokens:,} of the {found.routed_tokens:,} tokens that it "
-            "routed, so their routes are guesses. With those tokens left to the routers, the change is "
-            f"{_with_interval(found.increase_if_unseen_are_routed)}."
+            "routed, so their routes are guesses. With those left to the routers too, the change is "
+            f"{_with_interval(found.increase_but_first_and_unseen)}."
         )
     return sentences
 
@@ -38,26 +42,32 @@ def _cost_of_shuffling(analysis: Analysis) -> float | None:
 
 def _verdict(found: ByToken, shuffling: float | None) -> str:
     low, high = found.increase.interval
-    if low is None or high is None:
-        return "Cannot tell: a loss is not finite, or there are too few tokens for an interval."
-    change = f"a fixed table on the token changes the loss by {_with_interval(found.increase)}"
-    if low == high == 0 and all(layer is not None and layer.value == 1 for layer in found.explained):
+    if found.increase.mean is None:
+        return "Cannot tell: a loss is not finite."
+    if found.increase.mean == 0 and all(layer is not None and layer.value == 1 for layer in found.explained):
         return "Yes: a fixed table on the token makes every choice that the routers make, at the same loss."
+    change = f"a fixed table on the token changes the loss by {_with_interval(found.increase)}"
+    if low is None or high is None:
+        return f"Cannot tell from one window: {change}."
+    is_small = shuffling is not None and high <= (1 - NEARLY_ALL) * shuffling
     if high < 0:
         return f"A hash would do better: {change}."
-    if low <= 0:
-        return f"No difference shows in the loss: {change}."
-    if (found.increase_if_unseen_are_routed.interval[0] or 0) <= 0:
-        return f"Cannot tell: {change}, but that may all be due to tokens that the table has not seen."
-    if shuffling is not None and high <= (1 - NEARLY_ALL) * shuffling:
+    if is_small:
         return f"Nearly: {change}."
+    if low <= 0:
+        return f"Cannot tell from this text: {change}."
+    if (found.increase_but_first_and_unseen.interval[0] or 0) <= 0:
+        unseen = ", and to tokens that the table has not seen" if found.unseen_tokens else ""
+        return f"No: {change}. But that may all be due to the first token of each window{unseen}."
     return f"No: {change}."
 
 
 def _with_interval(increase: Increase) -> str:
     low, high = increase.interval
-    if increase.mean is None or low is None or high is None:
-        return "not known"
+    if increase.mean is None:
+        return "not finite"
+    if low is None or high is None:
+        return f"{increase.mean:+.4f} nats"
     return f"{increase.mean:+.4f} nats (95% interval {low:+.4f} to {high:+.4f})"
 
 

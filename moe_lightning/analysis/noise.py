@@ -17,9 +17,17 @@ def standard_error(values: Tensor) -> float:
     return float(means.std() / len(means) ** 0.5)
 
 
-def interval(values: Tensor) -> tuple[float, float]:
-    """Student's 95% interval of their mean. NaN for fewer than two values."""
-    degrees_of_freedom = min(BLOCKS, len(values)) - 1
-    half_width = float(stdtrit(degrees_of_freedom, 0.975)) * standard_error(values)
+def interval(values: Tensor, windows: Tensor) -> tuple[float, float]:
+    """Student's 95% interval of their mean. `windows` numbers each value's window. NaN if there is only one.
+
+    Its blocks are whole windows, since one wrong route can spoil all of its window.
+    """
+    distinct, places = windows.unique(return_inverse=True)
+    count = min(BLOCKS, len(distinct))
+    if count < 2:
+        return torch.nan, torch.nan
     mean = float(values.mean())
+    deviations = (places * count // len(distinct)).bincount(values - mean)  # each block's sum
+    error = float(deviations.square().sum() * count / (count - 1)) ** 0.5 / len(values)
+    half_width = float(stdtrit(count - 1, 0.975)) * error
     return mean - half_width, mean + half_width

@@ -83,9 +83,10 @@ class ByToken:
     """The routers against a fixed table on the token. A token is unseen if the table's text lacks it."""
 
     increase: Increase
-    increase_if_unseen_are_routed: Increase  # with the unseen tokens left to the routers
+    increase_but_first: Increase  # with each window's first token left to the routers
+    increase_but_first_and_unseen: Increase  # and with the unseen tokens left to them too
     fitted_tokens: int
-    routed_tokens: int  # that the model read for those two figures
+    routed_tokens: int  # that the model read for those three figures
     unseen_tokens: int  # of those
     explained: list[Specialization | None]  # for each layer, the share of its choices that the table makes
     explained_tokens: int  # that those shares are of: all of the analysis's routed tokens but the unseen

@@ -76,6 +76,15 @@ class Windows(NamedTuple):
         """How many a loss is the mean of. A chat's questions, for one, are read but not scored."""
         return 0 if self.targets is None else int((self.targets >= 0).sum())
 
+    @property
+    def is_first(self) -> Tensor:
+        """[tokens]: whether a token sees none before it, since it begins a window or a masked document."""
+        is_first = torch.zeros_like(self.mask)
+        is_first[:, 0] = True
+        if self.document_ids is not None:
+            is_first[:, 1:] = self.document_ids.diff() != 0
+        return is_first[self.mask]
+
     def for_each_token(self, values: Tensor) -> Tensor:
         """[windows] -> [tokens]"""
         return values[:, None].expand_as(self.input_ids)[self.mask]

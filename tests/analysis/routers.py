@@ -28,3 +28,11 @@ class Zeroing(Router):
 class HashOfPrevious(HashRouter):
     def select(self, scores, token_ids):
         return super().select(scores, self.earlier_ids(1) + 1)
+
+
+class HashButFirst(HashRouter):
+    """The first token of a window or a document takes the first experts."""
+
+    def select(self, scores, token_ids):
+        is_first = self.earlier_ids(1)[:, None] < 0
+        return torch.arange(self.moe.top_k).where(is_first, super().select(scores, token_ids))

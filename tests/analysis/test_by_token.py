@@ -64,7 +64,7 @@ def test_taking_more_experts_explains_no_more():
 def test_a_hash_loses_exactly_nothing_and_is_all_explained_even_with_unseen_tokens(moe):
     found, rises = measure(build(**moe), text(400))
     assert found.unseen_tokens > 100
-    assert not rises.any() and found.increase.interval == found.increase_if_unseen_are_routed.interval == [
+    assert not rises.any() and found.increase.interval == found.increase_but_first_and_unseen.interval == [
         0,
         0,
     ]
@@ -78,6 +78,13 @@ def test_a_router_that_reads_the_token_before_is_explained_by_chance_alone():
     # A table that was fitted on these very tokens, of 7 occurrences each, would match half of the choices.
     assert hashed.value == 1 and other.value == pytest.approx(2 / 8, abs=0.04)
     assert other.chance == pytest.approx(2 / 8, abs=0.04) and rises.any()
+
+
+def test_a_router_that_is_a_hash_but_for_first_tokens_loses_nothing_once_those_are_left_to_it():
+    windows = text(20)._replace(document_ids=torch.arange(16).expand(32, 16) // 9)
+    found, rises = measure(build(router=RouterConfig("tests.analysis.routers.HashButFirst")), windows)
+    assert rises.abs().mean() > 0.01
+    assert found.increase_but_first.interval == pytest.approx([0, 0], abs=1e-5)
 
 
 def test_chance_allows_for_a_collapse():
@@ -103,36 +110,39 @@ def test_no_table_has_seen_the_window_that_it_scores():
 
 
 @pytest.mark.parametrize("moe", [{}, {"zero_experts": 2}, {"router": RouterConfig("ReLURouter"), "top_k": 6}])
-def test_unseen_tokens_do_not_keep_their_own_routes_but_in_the_second_figure(moe):
+def test_unseen_tokens_do_not_keep_their_own_routes_but_in_the_last_figure(moe):
     ids = torch.arange(4 * 17).view(4, 17)  # no token comes twice
     found, rises = measure(build(**moe), Windows(ids[:, :-1], ids[:, 1:], numbers=torch.arange(4)))
     assert found.unseen_tokens == found.routed_tokens == 64 and found.explained == [None, None]
     assert rises.abs().mean() > 0.01
-    assert found.increase_if_unseen_are_routed.interval == pytest.approx([0, 0], abs=1e-5)
+    assert found.increase_but_first_and_unseen.interval == pytest.approx([0, 0], abs=1e-5)
 
 
-def test_the_interval_holds_the_mean_19_times_in_20_when_neighbours_rise_together():
-    draws = torch.randn(400, 64, generator=torch.Generator().manual_seed(0)).repeat_interleave(16, dim=1)
-    held = [low < 0 < high for low, high in map(noise.interval, draws)]
+@pytest.mark.parametrize("count", [3, 6, 50])
+def test_the_interval_holds_the_mean_19_times_in_20_when_whole_windows_rise_together(count):
+    windows = torch.arange(count).repeat_interleave(20 + torch.arange(count) % 3 * 5)
+    draws = torch.randn(600, count, generator=torch.Generator().manual_seed(0))[:, windows]
+    held = [low < 0 < high for low, high in (noise.interval(rises, windows) for rises in draws)]
     assert sum(held) / len(held) == pytest.approx(0.95, abs=0.03)
 
 
 @pytest.mark.parametrize(
-    ("interval", "if_unseen_are_routed", "explained", "verdict"),
+    ("interval", "but_both", "explained", "verdict"),
     [
         ([0, 0], [0, 0], 1, "Yes:"),
-        ([0, 0], [0, 0], 0.999, "No difference shows"),
-        ([-0.1, 0.3], [-0.1, 0.3], 0.6, "No difference shows"),
+        ([0, 0], [0, 0], 0.999, "Nearly:"),
+        ([-0.1, 0.3], [-0.1, 0.3], 0.6, "Cannot tell from this text"),
         ([-0.2, -0.1], [-0.2, -0.1], 0.6, "A hash would do better"),
         ([0.01, 0.09], [0.01, 0.09], 0.6, "Nearly:"),
         ([0.01, 0.11], [0.01, 0.09], 0.6, "No:"),
-        ([0.2, 0.4], [-0.01, 0.09], 0.6, "Cannot tell: a fixed table"),
+        ([0.2, 0.4], [-0.01, 0.09], 0.6, "But that may all be due"),
         ([None, None], [None, None], 0.6, "Cannot tell: a loss is not finite"),
     ],
 )
-def test_the_verdict_follows_the_intervals(interval, if_unseen_are_routed, explained, verdict):
-    increases = Increase(interval[0], interval), Increase(interval[0], if_unseen_are_routed)
-    found = ByToken(*increases, 900, 1000, 7, [Specialization(explained, 0.25)], 993)
+def test_the_verdict_follows_the_intervals(interval, but_both, explained, verdict):
+    increases = Increase(interval[0], interval), Increase(interval[0], but_both)
+    found = ByToken(increases[0], *increases, 900, 1000, 7, [Specialization(explained, 0.25)], 993)
     first, *others = hash_answer(SimpleNamespace(by_token=found, interventions={"learned": 2, "shuffled": 3}))
-    assert first.startswith(verdict) and "lacks 7 of the 1,000 tokens" in others[-1]
+    assert verdict in first and ("But" in first) == ("But" in verdict)
+    assert "lacks 7 of the 1,000 tokens" in others[-1]
     assert ("explains 100%" in others[1]) == (explained == 1)
