@@ -51,7 +51,7 @@ def _verdict(found: ByToken, shuffling: float | None) -> str:
         return f"Cannot tell from one window: {change}."
     is_small = shuffling is not None and high <= (1 - NEARLY_ALL) * shuffling
     if high < 0:
-        return f"A hash would do better: {change}."
+        return f"The routers do worse: {change}."
     if is_small:
         return f"Nearly: {change}."
     if low <= 0:

@@ -82,7 +82,9 @@ def test_a_router_that_reads_the_token_before_is_explained_by_chance_alone():
 
 def test_a_router_that_is_a_hash_but_for_first_tokens_loses_nothing_once_those_are_left_to_it():
     windows = text(20)._replace(document_ids=torch.arange(16).expand(32, 16) // 9)
-    found, rises = measure(build(router=RouterConfig("tests.analysis.routers.HashButFirst")), windows)
+    found, rises = measure(
+        build(router=RouterConfig("tests.analysis.routers.HashButFirst"), top_k=1), windows
+    )
     assert rises.abs().mean() > 0.01
     assert found.increase_but_first.interval == pytest.approx([0, 0], abs=1e-5)
 
@@ -132,7 +134,7 @@ def test_the_interval_holds_the_mean_19_times_in_20_when_whole_windows_rise_toge
         ([0, 0], [0, 0], 1, "Yes:"),
         ([0, 0], [0, 0], 0.999, "Nearly:"),
         ([-0.1, 0.3], [-0.1, 0.3], 0.6, "Cannot tell from this text"),
-        ([-0.2, -0.1], [-0.2, -0.1], 0.6, "A hash would do better"),
+        ([-0.2, -0.1], [-0.2, -0.1], 0.6, "The routers do worse"),
         ([0.01, 0.09], [0.01, 0.09], 0.6, "Nearly:"),
         ([0.01, 0.11], [0.01, 0.09], 0.6, "No:"),
         ([0.2, 0.4], [-0.01, 0.09], 0.6, "But that may all be due"),
