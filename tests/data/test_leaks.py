@@ -13,7 +13,7 @@ from moe_lightning.data.settings import DataSettings
 from moe_lightning.data.store.corpus import open_corpus
 from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.runs import migrate
-from moe_lightning.training.run_state import _validation_digest
+from moe_lightning.training.run_state import scoring_of
 
 TRAIN, VALID, TEST = (
     [f"{part} story {i:02}" for i in range(n)] for part, n in (("a", 30), ("b", 3), ("c", 4))
@@ -174,4 +174,4 @@ def test_a_run_of_an_earlier_release_keeps_its_split(
     config = migrate.config_file(stored, "# moe_lightning run, format version 1", Path("config.yaml"))
     found = module(context=8, **config["data"])
     assert found.data_sha256.startswith(data_sha256) and found.train_tokens == train_tokens
-    assert _validation_digest(found).startswith(val_sha256)
+    assert scoring_of(found).val_sha256.startswith(val_sha256)
