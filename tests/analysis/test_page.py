@@ -72,7 +72,7 @@ def deep(tmp_path_factory, small_corpus):
 def sick(tmp_path_factory, small_corpus):
     """The analysis of 64 experts on three sources, with a layer whose routing has collapsed."""
     folder = tmp_path_factory.mktemp("sick")
-    tokenizer = train_bpe([small_corpus.read_text(), "_" * 200], 300)
+    tokenizer = train_bpe([small_corpus.read_text(), "_" * 200, "x\n    y" * 200], 300)
     moe = MoEConfig(num_experts=64, top_k=4, d_expert=4)
     arch = Architecture(tokenizer.vocab_size, d_model=8, n_layers=3, n_heads=2, context_length=32, moe=moe)
     model = CausalLM(arch, seed=0)
@@ -84,7 +84,11 @@ def sick(tmp_path_factory, small_corpus):
     }
     for path, text in sources.items():
         path.write_text(text)
-    flags = ["--data.val_tokens=1200", "--knockout_budget=400", "--text=abcd\nef\nghijk\n" + "lmnopq" * 20]
+    flags = [
+        "--data.val_tokens=1200",
+        "--knockout_budget=400",
+        "--text=abcd\nef\nghijk\n" + "lmnopq" * 20 + "\n    y",
+    ]
     run(["analyze", str(folder / "model.ckpt"), *flags, "--sources", str(small_corpus), *map(str, sources)])
     return json.loads((folder / "analysis-model.json").read_text())
 
@@ -328,6 +332,11 @@ def test_down_and_up_move_by_a_line_of_the_text_whether_it_ends_or_wraps(sick, s
     page.keyboard.press("ArrowDown")
     after = page.locator(":focus").evaluate("node => [node.offsetLeft, node.offsetTop]")
     assert after == pytest.approx([before[0], before[1] + 24], abs=6)
+
+
+def test_a_token_with_a_line_end_indents_the_next_line(sick, show):
+    assert sick["texts"][0]["tokens"][-2].startswith("↵␣")
+    assert show(sick).inner_text(".routed").endswith("q↵\n␣␣␣␣y")
 
 
 def test_each_column_and_sign_is_explained_in_its_own_section(sick, show):

@@ -80,10 +80,12 @@ function routedText(text, index, colourOfRoute) {
   for (const piece of text.pieces) {
     const tokens = range(piece.tokens).map(() => next++);
     const stripes = tokens.map((token, i) => `${colour(token)} 0 ${(100 * (i + 1)) / tokens.length}%`);
-    const span = element("span", {}, piece.shown);
+    // A subword may hold a line end and the next line's indentation.
+    const shown = piece.text.includes("\n") ? piece.shown.replace(/↵(?=.)/g, "↵\n") : piece.shown;
+    const span = element("span", {}, shown);
     span.style.background = tokens.length > 1 ? `linear-gradient(${stripes})` : colour(tokens[0]);
     block.append(withTip(span, () => tokens.map(describe).join("\n")));
-    if (piece.text.includes("\n")) block.append("\n");
+    if (piece.text.endsWith("\n")) block.append("\n");
   }
   oneTabStop([...block.children]);
   return [element("h3", {}, text.name), block];
