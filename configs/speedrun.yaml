@@ -11,6 +11,7 @@ model:
     qk_norm: head
     rotary_fraction: 0.5
     shifted_keys: true
+    value_embeddings: true
     lookup: {rows: 131072, order: 2}
     zero_init_outputs: true
     moe:

@@ -2,6 +2,7 @@
 # folder, where examples/ and experiments/ lie.
 title: What does each idea of the speedrun gain?
 base: speedrun
+model.arch.value_embeddings: false  # the speedrun has them because they win here
 trainer: {max_steps: 300, val_check_interval: 1.0}
 monitor: {pictures: false, probe_tokens: 0, sample_tokens: 0}
 checkpoint.keep_best: false

@@ -17,7 +17,7 @@ KNOWN_FIELDS = {
         attention_scale positions rope_theta rotary_fraction norm norm_eps final_norm final_norm_eps
         activation qkv_bias attention_output_bias ffn_bias head_bias tie_embeddings dropout_sites init
         init_std zero_init_outputs embedding_multiplier residual_multiplier attention_multiplier
-        logits_scaling lookup parts shifted_keys""",
+        logits_scaling lookup parts shifted_keys value_embeddings""",
     "moe.": """num_experts top_k shared_experts d_expert dense_layers every capacity_factor router
         zero_experts target_experts by_layer""",
     "moe.router.": "class_path init_args score renormalize scale temperature noise groups top_groups",
@@ -87,6 +87,8 @@ def require_built_in_model(arch: Architecture) -> None:
         settings.append("lookup")
     if arch.shifted_keys:
         settings.append("shifted_keys")
+    if arch.value_embeddings:
+        settings.append("value_embeddings")
     if arch.moe is not None and arch.moe.by_layer:
         settings.append("moe.by_layer")
     if settings:

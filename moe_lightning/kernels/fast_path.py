@@ -20,7 +20,7 @@ Method = TypeVar("Method", bound=Function)
 # as it is written. Once the kernel computes the same again, enter the new value, which the warning gives.
 WRITTEN_FOR = {
     "Attention.attend": "46e3b7c3",
-    "Attention.forward": "c8fe1a74",
+    "Attention.forward": "cc6fe259",
     "CausalLM.cross_entropy": "6c20268b",
     "Experts.forward": "a9d70fe1",
     "FeedForward.forward": "85c1a303",

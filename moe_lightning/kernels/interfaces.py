@@ -48,14 +48,13 @@ class Attention(Recorder, Protocol):
     scale: float
     dropout: float
     training: bool
-    shifted_keys: bool
     qk_norm: str | None
     q_norm: Any  # an RMSNorm, unless the user has put another module in its place
     k_norm: Any
     qkv: nn.Linear
     output: nn.Linear
 
-    def shift_keys(self, qkv: Tensor, context: BatchContext) -> Tensor: ...
+    def adjust_keys_and_values(self, qkv: Tensor, context: BatchContext) -> Tensor: ...
 
     def attend(self, qkv: Tensor, context: BatchContext) -> Tensor: ...
 

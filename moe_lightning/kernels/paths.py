@@ -53,8 +53,7 @@ def fast_attention_products(attention: Attention, x: Tensor, context: BatchConte
         qkv = native_linear.native_linear(x, layer.weight, layer.bias, product_dtype(x))  # stays in float32
     else:
         qkv = layer(x)
-    if attention.shifted_keys:
-        qkv = attention.shift_keys(qkv, context)
+    qkv = attention.adjust_keys_and_values(qkv, context)
     attended = attention.attend(qkv, context)
     layer = attention.output
     if has_native_product(layer, attended) and may_skip(layer, "output", attention, "Attention.forward"):

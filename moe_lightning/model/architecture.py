@@ -257,6 +257,8 @@ class Architecture:
         rotary_fraction: The fraction of each head's channels that is rotated.
         shifted_keys: Whether a key's channels that are not rotated come from the token before it. One layer
             can then copy what followed an earlier occurrence of a token. It needs a rotary_fraction below 1.
+        value_embeddings: Whether each layer has a table with a row for each token, which is added to that
+            token's values in attention.
         norm: The kind of norm before each attention, each feed-forward and the head.
         norm_eps: The epsilon of the norms.
         final_norm: Whether there is a norm before the head.
@@ -321,6 +323,7 @@ class Architecture:
     lookup: LookupConfig | None = None
     parts: PartsConfig = field(default_factory=PartsConfig)
     shifted_keys: bool = False
+    value_embeddings: bool = False
 
     def __post_init__(self) -> None:
         name = "model.arch"

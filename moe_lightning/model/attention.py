@@ -2,14 +2,14 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_lightning.kernels.documents import Documents
 from moe_lightning.kernels.fast_path import BackendModule, fast_path
 from moe_lightning.kernels.paths import fast_attention, fast_attention_products
 from moe_lightning.model.architecture import Architecture
 from moe_lightning.model.context import NO_TOKEN, BatchContext, KVCache
-from moe_lightning.model.initialization import linear
+from moe_lightning.model.initialization import init_matrix, linear
 from moe_lightning.model.norms import RMSNorm
 from moe_lightning.model.rotary import Rotation, rotate
 
@@ -50,11 +50,23 @@ class Attention(BackendModule):
         if arch.qk_norm:
             self.q_norm = RMSNorm(arch.d_head if arch.qk_norm == "head" else d_q, arch.norm_eps)
             self.k_norm = RMSNorm(arch.d_head if arch.qk_norm == "head" else d_kv, arch.norm_eps)
+        self.value_embedding: nn.Embedding | None = None
+        if arch.value_embeddings:
+            assert arch.vocab_size is not None
+            weight = init_matrix(arch, "embedding", arch.vocab_size, d_kv)
+            self.value_embedding = nn.Embedding(arch.vocab_size, d_kv, _weight=weight)
 
     def project(self, x: Tensor, context: BatchContext) -> Tensor:
         """[batch, time, d_model] -> the queries, keys and values side by side, [batch, time, width]."""
-        qkv = self.qkv(x)
-        return self.shift_keys(qkv, context) if self.shifted_keys else qkv
+        return self.adjust_keys_and_values(self.qkv(x), context)
+
+    def adjust_keys_and_values(self, qkv: Tensor, context: BatchContext) -> Tensor:
+        if self.shifted_keys:
+            qkv = self.shift_keys(qkv, context)
+        if self.value_embedding is not None:
+            rows = self.value_embedding(context.token_ids).to(qkv.dtype)
+            qkv = qkv + F.pad(rows, (qkv.shape[-1] - rows.shape[-1], 0))  # the values come last
+        return qkv
 
     def shift_keys(self, qkv: Tensor, context: BatchContext) -> Tensor:
         """Give each key the unrotated channels of the token before, or zeros at the start of a document."""

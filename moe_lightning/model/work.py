@@ -48,6 +48,8 @@ def built_in_work(model: CausalLM, visited: Sequence[float]) -> Work:
         multiplications += sum(matrix.numel() for matrix in _plain_matrices(module))
         if isinstance(module, Attention):  # queries by keys, and probabilities by values
             multiplications += 2 * module.heads[0] * module.d_head * arch.context_length
+            if module.value_embedding is not None:
+                used[module.value_embedding.weight] = module.value_embedding.embedding_dim
     for layer, experts in zip(model.moe_layers(), visited, strict=False):
         multiplications += _visit(layer.experts.weights(), experts, used)
     if arch.lookup is not None:
