@@ -7,6 +7,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from moe_lightning import Balancer, LanguageModelModule, Router
+from moe_lightning.model.block import Block
 
 
 class Scaled(LanguageModelModule):
@@ -38,6 +39,20 @@ class WithSGD(LanguageModelModule):
 class Forgetful(LanguageModelModule):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["mine"] = 1
+
+
+class DenseBlock(Block):
+    """Cannot even be built around an MoE layer."""
+
+    def __init__(self, arch, layer, seed):
+        super().__init__(arch, layer, seed)
+        assert arch.moe is None
+
+
+class PeekingIfDense(Block):
+    def feed_forward(self, x, context, previous=None):
+        y, routing = super().feed_forward(x, context, previous)
+        return (y.flip(1) if routing is None else y), routing
 
 
 def counting_rows(rows):

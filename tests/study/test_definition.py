@@ -73,6 +73,20 @@ def test_a_faulty_study_is_refused_by_name(arms, settings, message, write_study,
         resolved("--config", write_study(arms, **settings))
 
 
+def test_an_own_part_is_checked_in_the_twin_that_trains(write_study):
+    def study(block, arm, **settings):
+        arms = {"plain": {}, "own": {**arm, "model.arch.parts.block": f"tests.own.{block}"}}
+        return resolved("--config", write_study(arms, **settings))
+
+    twin = study("DenseBlock", {"twin": "active"}).arms[1]
+    assert twin.arch.moe is None
+    assert twin.arch.parts.block is not None
+    with pytest.raises(UserError, match=r"arm own: .*sees later tokens"):
+        study("PeekingIfDense", {"twin": "active"})
+    with pytest.raises(UserError, match=r"controls of arm own: .*sees later tokens"):
+        study("PeekingIfDense", {}, why=True)
+
+
 def test_a_dense_config_has_no_automatic_study(base_config, tmp_path):
     with pytest.raises(UserError, match="no MoE to compare"):
         resolved("--config", base_config, "--model.arch.moe=null")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from moe_lightning.config.layers import UNSET
 from moe_lightning.config.run_config import RunConfig
 from moe_lightning.errors import UserError, require
+from moe_lightning.study.design.arm_builder import check_model
 from moe_lightning.study.design.arms import Arm, Controls, Trial
 from moe_lightning.study.design.trials import value_of
 from moe_lightning.study.design.twins import as_twin, hash_twin, routes_by_hash
@@ -52,6 +53,7 @@ def find_or_add(moe: Arm, twin: str, arms: list[Arm]) -> str:
     for arm in (moe, *arms):
         if what_it_trains(arm) == what_it_trains(control):
             return arm.name
+    check_model(control.config)
     arms.append(control)
     return control.name
 

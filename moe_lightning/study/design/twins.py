@@ -3,6 +3,7 @@
 from dataclasses import fields, replace
 from typing import Any
 
+from moe_lightning.config.run_config import RunConfig
 from moe_lightning.errors import require
 from moe_lightning.model.accounting import measure, skeleton
 from moe_lightning.model.architecture import Architecture, MoEConfig, RouterConfig
@@ -74,23 +75,29 @@ def routes_by_hash(arch: Architecture) -> bool:
 TWINS = {"active": Architecture.dense_twin, "total": total_twin, "lookup": lookup_twin, "hash": hash_twin}
 
 
-def as_twin(arm: Arm) -> Arm:
-    """The arm with the twin that its definition asks for, if it asks for one. No twin has balancers."""
-    twin = arm.definition.twin
+def twin_config(config: RunConfig, twin: str | None) -> RunConfig:
+    """The config of that kind of twin, or `config` itself for None. No twin has balancers."""
     if twin is None:
-        return arm
+        return config
     require(
-        arm.config.init_from is None,
+        config.init_from is None,
         f"a {'hash' if twin == 'hash' else 'dense'} twin cannot start from an MoE's weights. "
         "Drop init_from, or write a study file without that twin",
     )
-    arch = TWINS[twin](arm.arch)
-    config = arm.config.with_model(arch=arch, balancers={})
+    config = config.with_model(arch=TWINS[twin](config.arch), balancers={})
     if twin in ("lookup", "hash"):  # so that trials which differ only in the router's rate train once
         config = config.with_optim(router_lr=None)
-    return replace(
-        arm,
-        config=config,
-        size=ArmSize.of(arch),
-        matched_total=arm.size.total_parameters if twin in ("total", "lookup") else None,
-    )
+    return config
+
+
+def total_to_match(moe: Architecture, twin: str | None) -> int | None:
+    """The MoE's total parameters, if that kind of twin is to have as many."""
+    return measure(moe).total_parameters if twin in ("total", "lookup") else None
+
+
+def as_twin(arm: Arm) -> Arm:
+    """An arm that holds an MoE, with the twin in its place that its definition asks for."""
+    twin = arm.definition.twin
+    config = twin_config(arm.config, twin)
+    matched_total = total_to_match(arm.arch, twin)
+    return replace(arm, config=config, size=ArmSize.of(config.arch), matched_total=matched_total)

@@ -13,9 +13,10 @@ from moe_lightning.config.trainer import TrainerConfig
 from moe_lightning.runs.migrate import STUDY_MANIFEST_VERSION
 from moe_lightning.runs.record import RunRecord, describe
 from moe_lightning.setting import Effect
+from moe_lightning.study.design.arm_builder import STREAMED_FILES
 from moe_lightning.study.design.arms import Arm, Study
 from moe_lightning.study.design.equal_training import STEPS
-from moe_lightning.study.design.resolving import STREAMED_FILES, AsBegun
+from moe_lightning.study.design.resolving import AsBegun
 from moe_lightning.study.design.search import Search
 from moe_lightning.study.results import Machine
 
