@@ -1,4 +1,4 @@
-"""Shows tables as LaTeX, in which users' text stays text. They need the package booktabs."""
+"""Shows tables as LaTeX, in which users' text stays text. They need booktabs, and a float graphicx."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -29,6 +29,8 @@ SPELLINGS = {
 }
 MINUS_SIGN = re.compile(r"(?<![^\s(])-(?=\d)")
 HYPHEN_BEFORE_HYPHEN = re.compile("-(?=-)")  # which would join into a dash
+NEEDS = r"% Needs \usepackage{booktabs,graphicx}. Names in other scripts than Latin need XeLaTeX or LuaLaTeX."
+SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 
 
 def escape(text: str) -> str:
@@ -44,12 +46,25 @@ def latex_row(cells: Sequence[str], table: Table) -> str:
     return rf"{' & '.join(written)} \\"
 
 
+def latex_header(table: Table) -> str:
+    """A heading that would make its column of figures wider takes two lines."""
+    written = []
+    for index, heading in enumerate(table.header):
+        widest = max((len(row[index]) for row in table.rows), default=0)
+        above, _, below = heading.rpartition(" ")
+        if above and len(heading) > widest and index not in table.text_columns:
+            written.append(rf"\shortstack[r]{{{escape(above)}\\{escape(below)}}}")
+        else:
+            written.append(escape(heading))
+    return rf"{' & '.join(written)} \\"
+
+
 def latex_table(table: Table) -> str:
     alignment = "".join("l" if index in table.text_columns else "r" for index in range(len(table.header)))
     lines = [
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
-        latex_row(table.header, table),
+        latex_header(table),
         r"\midrule",
         *(latex_row(row, table) for row in table.rows),
         r"\bottomrule",
@@ -60,7 +75,7 @@ def latex_table(table: Table) -> str:
 
 def latex_tables(sections: Iterable[Section]) -> str:
     """A file for `\\input`, with a float for each table, whose caption is its heading and its note."""
-    blocks = [r"% Needs \usepackage{booktabs}. Names in other scripts than Latin need XeLaTeX or LuaLaTeX."]
+    blocks = [NEEDS]
     for section in sections:
         if section.table:
             caption = escape(f"{section.heading}. {section.note}")
@@ -68,7 +83,7 @@ def latex_tables(sections: Iterable[Section]) -> str:
                 r"\begin{table}[htbp]",
                 r"\centering\small",
                 rf"\caption{{{caption}}}",
-                latex_table(section.table),
+                f"{SHRINK_TO_FIT}{{%\n{latex_table(section.table)}}}",
                 r"\end{table}",
             ]
             blocks.append("\n".join(lines))

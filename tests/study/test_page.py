@@ -277,15 +277,23 @@ def test_users_text_stays_text_in_latex():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_latex_compiles_the_tables(tmp_path):
+def test_latex_compiles_the_tables_and_they_fit_the_page(tmp_path):
     (tmp_path / "tables.tex").write_text(latex_tables(sections_of(crowded())), encoding="utf-8")
-    paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}\end{document}"
+    paper = (
+        r"\documentclass{article}\usepackage{graphicx}\IfFileExists{booktabs.sty}{\usepackage{booktabs}}"
+        r"{\let\toprule\hline\let\midrule\hline\let\bottomrule\hline}"
+        r"\begin{document}\input{tables}\end{document}"
+    )
     (tmp_path / "paper.tex").write_text(paper)
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    if "booktabs.sty' not found" in result.stdout:
-        pytest.skip("needs the package booktabs")
     assert result.returncode == 0, result.stdout
+    assert "Overfull" not in result.stdout
+
+
+def test_a_long_heading_over_short_figures_takes_two_lines_of_latex():
+    table = Table(["the arm", "baseline steps", "95% interval"], [["a", "33", "+0.0213 to +0.0923"]])
+    assert r"the arm & \shortstack[r]{baseline\\steps} & 95\% interval \\" in latex_table(table)
 
 
 @pytest.fixture(scope="module")
