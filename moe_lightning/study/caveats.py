@@ -5,7 +5,7 @@ To add one, write a function here that yields a `Caveat` wherever it applies, an
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from statistics import fmean
 
 from moe_lightning.config.layers import expand, is_set
@@ -17,8 +17,6 @@ from moe_lightning.report.caveats import (
     data_leaks,
     fast_paths_bypassed,
 )
-from moe_lightning.report.numbers import format_interval
-from moe_lightning.report.verdicts import why_no_verdict_on_time
 from moe_lightning.report.wording import join_names
 from moe_lightning.runs.checkpoint.format import overfits
 from moe_lightning.study.design.search import edge_of
@@ -28,8 +26,8 @@ from moe_lightning.study.results import (
     StudyOutline,
     StudyResults,
 )
+from moe_lightning.study.time_doubts import doubt_about_time
 
-TIME_TOLERANCE = 0.05
 FLOPS_TOLERANCE = 0.05
 MANY_ARMS = 4
 
@@ -85,16 +83,6 @@ def unequal_training(study: StudyOutline) -> Iterator[Caveat]:
                 f"{study.amount(study.baseline):,.0f}, so they are not compared at equal {study.measure}.",
                 decisive=True,
             )
-
-
-def idle_card(study: StudyOutline, names: Iterable[str]) -> str | None:
-    """Why these arms get no verdict on time, if their steps or the baseline's leave the card idle."""
-    sizes = {each: size for name in names for each, size in study.launch_bound(name).items()}
-    if not sizes:
-        return None
-    batch_size = max(size.batch_size for size in sizes.values())
-    width = max(size.width for size in sizes.values())
-    return why_no_verdict_on_time(sizes, batch_size, width)
 
 
 @before_training
@@ -205,29 +193,6 @@ def best_trial_at_an_edge(results: StudyResults) -> Iterator[Caveat]:
             f"Extend the {'search' if search else 'grid'}.",
             decisive=True,
         )
-
-
-def doubt_about_time(results: StudyResults, name: str) -> str | None:
-    """Why this arm's verdict at equal time is not to be trusted. The verdict's own sentence quotes it."""
-    arm = results.arms[name]
-    matched = arm.at_equal_time
-    if matched is None:
-        return None
-    if arm.price and matched.difference.undone_by_price:
-        return (
-            f"The price of {name}'s step is too uncertain: {format_interval(arm.price.interval, '.3f')} "
-            f"times {results.baseline}'s, which moves the difference by up to "
-            f"{matched.difference.price_moves_by:.4f}. If the machine was busy, delete clock.json and "
-            "repeat the command."
-        )
-    ours = arm.train_seconds
-    theirs = matched.train_seconds
-    if ours and theirs and abs(theirs / ours - 1) > TIME_TOLERANCE:
-        return (
-            f"The times are not equal: {results.baseline} took {theirs:.3g} s against {name}'s "
-            f"{ours:.3g} s. There are too few steps to match them."
-        )
-    return None
 
 
 @after_training

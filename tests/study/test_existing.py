@@ -12,6 +12,7 @@ from moe_lightning.errors import SetupWarning, UserError
 from moe_lightning.runs.folder import RunFolder
 from moe_lightning.study.judging.existing import open_existing
 from moe_lightning.study.judging.gathering import gather
+from moe_lightning.study.reporting.sections import reproduction_section
 from moe_lightning.study.reporting.verdict import verdict_section
 from tests.readers import contents, summary
 from tests.release.reading import printed
@@ -124,6 +125,18 @@ def test_a_pattern_groups_seeds_by_itself_and_passes_over_what_is_no_run():
     Path("runs/tiny-2/summary.json").unlink()
     with pytest.raises(UserError, match=r"tiny-2 has not finished\. If it diverged"):
         judge("runs/*")
+
+
+def test_the_report_says_which_runs_and_seeds_each_group_has(monkeypatch):
+    monkeypatch.setattr("moe_lightning.study.judging.grouping.short_labels", lambda _: ["too long" * 10] * 3)
+    for number, name in enumerate(["dense-0", "moe-1", "moe-2", "subwords"]):
+        shutil.copytree(name, f"runs/tiny-{number}")
+    found = results_of("runs/*")
+    assert reproduction_section(found).points[:2] == [
+        "tiny-0 is runs/tiny-0, with seeds [0]",
+        "tiny-1 (2 runs) is runs/tiny-1 and runs/tiny-2, with seeds [1, 2]",
+    ]
+    assert "tiny-1 (2 runs) and tiny-3 have no verdict from one seed" in verdict_of(found)
 
 
 def test_the_verdict_says_that_a_group_trained_on_other_text_and_that_it_leaked():

@@ -129,7 +129,7 @@ def test_an_arm_can_win_on_tokens_and_lose_on_the_clock(found):
         "+0.5248); 2 caveats below could undo this."
     )
     assert verdict.statements[1] == (
-        "At equal time: Its step takes 4.000 times as long as dense's (4.000 to 4.000), "
+        f"At equal time: A step of {NAME} takes 4.000 times as long as one of dense (4.000 to 4.000), "
         "and the interval allows for that range."
     )
 

@@ -141,7 +141,7 @@ def names_of(groups: Sequence[Sequence[PlannedRun]], taken: set[str]) -> list[st
     choices = [
         [own.pop() if len(own) == 1 else "" for own in stems],
         short_labels([runs[0].read_record() for runs in groups]),
-        [runs[0].path.name for runs in groups],
+        [after_first_run(runs) for runs in groups],
     ]
     for names in choices:
         are_readable = all(0 < len(name.strip()) <= MAX_NAME_LENGTH and name.isprintable() for name in names)
@@ -149,6 +149,12 @@ def names_of(groups: Sequence[Sequence[PlannedRun]], taken: set[str]) -> list[st
             return names
     numbered = (f"group {number}" for number in range(1, len(groups) + len(taken) + 1))
     return [name for name in numbered if name not in taken][: len(groups)]
+
+
+def after_first_run(runs: Sequence[PlannedRun]) -> str:
+    """With the count, so that the mean of several is not taken for the first one's loss."""
+    name = runs[0].path.name
+    return name if len(runs) == 1 else f"{name} ({len(runs)} runs)"
 
 
 def stem_of(path: Path) -> str:

@@ -15,7 +15,7 @@ TALLY_WORDS = {
     "wins": ("wins", "win"),
     "loses": ("loses", "lose"),
     "cannot tell": ("cannot be told from {other}", "cannot be told from {other}"),
-    "one seed": ("has only one seed", "have only one seed"),
+    "one seed": ("has no verdict from one seed", "have no verdict from one seed"),
     "diverged": ("has no verdict after a divergence", "have no verdict after a divergence"),
     "not judged": ("is not judged", "are not judged"),
 }

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from moe_lightning.study.caveats import doubt_about_time, idle_card
 from moe_lightning.study.results import Difference, Interval, RunGroup, StudyResults
+from moe_lightning.study.time_doubts import doubt_about_time, idle_card
 
 AT_EQUAL_FLOPS = "at equal FLOPs"
 AT_EQUAL_TIME = "at equal time"

@@ -6,7 +6,7 @@ from moe_lightning.report.caveats import caveat_sections
 from moe_lightning.report.numbers import format_count, format_duration, format_interval, format_optional
 from moe_lightning.report.sections import Picture, Row, Section, make_table
 from moe_lightning.report.wording import counted, join_names
-from moe_lightning.study.caveats import before_training, idle_card
+from moe_lightning.study.caveats import before_training
 from moe_lightning.study.reporting.comparisons import deciding_interval
 from moe_lightning.study.reporting.tuning import learning_rates, search_trials
 from moe_lightning.study.results import (
@@ -15,6 +15,7 @@ from moe_lightning.study.results import (
     StudyPlan,
     StudyResults,
 )
+from moe_lightning.study.time_doubts import idle_card
 
 MEBIBYTE = 2**20
 
@@ -267,7 +268,13 @@ def device_use(results: StudyResults) -> Section:
 
 def reproduction_section(results: StudyResults) -> Section:
     kernels = [f"{name} kernels" for name in results.kernels]
-    points = [f"Seeds {results.seeds} on {', '.join([*results.devices, *kernels])}"]
+    hardware = ", ".join([*results.devices, *kernels])
+    points = [f"Seeds {results.seeds} on {hardware}"]
+    if not results.trains_its_runs:  # each arm has its own seeds, and its name may not tell its runs
+        points = [
+            f"{name} is {join_names(arm.runs)}, with seeds {arm.seeds}" for name, arm in results.arms.items()
+        ]
+        points.append(f"Trained on {hardware}")
     for machine in results.machines:
         points.append(
             f"{machine.cpu}, {counted(machine.threads, 'thread')} a run; {machine.system}, "

@@ -88,7 +88,7 @@ def remarks_on(comparison: Comparison, results: StudyResults) -> Iterator[str]:
             ", and the interval allows for that range" if comparison.difference.interval_with_price else ""
         )
         yield (
-            f"Its step takes {price.ratio:.3f} times as long as {comparison.other}'s "
+            f"A step of {comparison.name} takes {price.ratio:.3f} times as long as one of {comparison.other} "
             f"({format_interval(price.interval, '.3f')}){allowance}."
         )
 
