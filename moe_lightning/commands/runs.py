@@ -132,6 +132,8 @@ def assignments(values: Mapping[str, str], separator: str = "  ") -> str:
 
 def shown_value(value: Any) -> str:
     """Paths are relative to the working folder, and a class or a section is not written out."""
+    if isinstance(value, Mapping) and {"num_experts", "top_k"} <= value.keys():
+        return plain(f"{{num_experts: {value['num_experts']}, top_k: {value['top_k']}, ...}}")
     if isinstance(value, Mapping) and ("class_path" in value or None in value.values()):
         return plain(value.get("class_path", "{...}"))
     text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)

@@ -14,6 +14,7 @@ from unittest.mock import ANY
 import pytest
 
 from moe_lightning import cli
+from moe_lightning.commands.runs import shown_value
 from moe_lightning.errors import UserError
 from moe_lightning.runs.flat_settings import differing_settings
 from moe_lightning.runs.folder import OUT_OF_TIME, RunFolder
@@ -174,6 +175,10 @@ def test_the_runs_of_earlier_releases_and_of_your_own_trainer_are_listed(listed,
     (tmp_path / "own/checkpoints").mkdir(parents=True)
     shutil.copy(sample / "trainer.ckpt", tmp_path / "own/checkpoints/last.ckpt")
     assert listed(tmp_path)["own"]["state"] == "own Trainer"
+
+
+def test_beside_a_dense_run_an_moe_shows_its_experts():
+    assert shown_value({"num_experts": 8, "top_k": 2, "d_expert": None}) == "{num_experts: 8, top_k: 2, ...}"
 
 
 def test_a_dense_run_differs_in_one_setting_and_not_in_all_of_the_moes():
