@@ -2,7 +2,7 @@
 
 import sys
 
-from moe_lightning.commands.parsing import PlainParser
+from moe_lightning.commands.parsing import PlainParser, add_allow_flag
 from moe_lightning.inference.sampling import (
     Prompt,
     SamplingSettings,
@@ -56,13 +56,7 @@ def make_parser() -> PlainParser:
         help="Print the tensors' shapes, and how many of the prompts' tokens each expert gets, to stderr.",
     )
     parser.add_argument("--device", default="auto", help="Where the model runs. auto takes a GPU, if any.")
-    parser.add_argument(
-        "--allow",
-        action="append",
-        default=[],
-        metavar="CLASS_PATH",
-        help="A class of your own, or its module, that loading the run may import. Repeat for several.",
-    )
+    add_allow_flag(parser)
     return parser
 
 

@@ -22,18 +22,22 @@ def add_json_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object and nothing else.")
 
 
+def add_allow_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="CLASS_PATH",
+        help="A class of your own, or its module, that loading the run may import. Repeat for several.",
+    )
+
+
 def verb_parser(verb: str, description: str | None, *, json: bool = False, allow: bool = False) -> Parser:
     parser = Parser(prog=f"moe-lightning {verb}", description=description)
     if json:
         add_json_flag(parser)
     if allow:
-        parser.add_argument(
-            "--allow",
-            action="append",
-            default=[],
-            metavar="CLASS_PATH",
-            help="A class of your own, or its module, that loading the run may import. Repeat for several.",
-        )
+        add_allow_flag(parser)
     return parser
 
 
