@@ -86,8 +86,8 @@ def summary_of_tokens(explanation: Explanation) -> str | None:
     if by_token is None or explanation.gain is None or explanation.gain.interval is None:
         return None
     contrasts = [
-        (by_token.frequent, "frequent tokens", "rare ones"),
-        (by_token.seen, "tokens seen earlier in the window", "new ones"),
+        (by_token.frequent, "frequent tokens", "rare tokens"),
+        (by_token.seen, "tokens seen earlier in the window", "new tokens"),
     ]
     clear = []
     unclear = []
@@ -110,8 +110,11 @@ def summary_of_tokens(explanation: Explanation) -> str | None:
 
 
 def state_contrast(contrast: Contrast, with_it: str, without_it: str) -> str:
-    direction = "better" if contrast.difference.is_gain else "worse"
-    return (
-        f"{direction} on {with_it} ({state_mean(contrast.with_it)}) "
-        f"than on {without_it} ({state_mean(contrast.without_it)})"
-    )
+    """The better kind comes first, since "worse on" would read as a loss where both kinds gain."""
+    kinds = [
+        f"on {with_it} ({state_mean(contrast.with_it)})",
+        f"on {without_it} ({state_mean(contrast.without_it)})",
+    ]
+    if contrast.difference.is_loss:
+        kinds.reverse()
+    return f"better {' than '.join(kinds)}"

@@ -111,9 +111,9 @@ def test_the_verdict_names_a_kind_of_token_only_where_the_seeds_can_tell(trained
     unclear = replace(rare_gain_more, difference=Gain(-0.06, (-0.13, 0.01)))
     by_token = replace(explanation.by_token, frequent=rare_gain_more, seen=unclear)
     assert summary_of_tokens(replace(explanation, by_token=by_token)) == (
-        "Against dense, in nats per token, moe does worse on frequent tokens (costs 0.0100) than on rare "
-        "ones (gains 0.0500). The seeds cannot tell whether it does better on tokens seen earlier in the "
-        "window or on new ones."
+        "Against dense, in nats per token, moe does better on rare tokens (gains 0.0500) than on frequent "
+        "tokens (costs 0.0100). The seeds cannot tell whether it does better on tokens seen earlier in the "
+        "window or on new tokens."
     )
 
 
