@@ -75,9 +75,9 @@ contest: $(TOOLS)
 compare: $(READY)
 	@$(MOE) compare --config dense_vs_moe $(ARGS)
 
-# A ladder of small runs, a forecast for ten times the largest, and the plans trained to check it.
+# A ladder that climbs to a tenth of the budget, its forecast, and the plans trained to check it.
 forecast: $(READY)
-	@$(MOE) forecast --config quickstart '--widths=[12,16,24,32]' --budget 7e12 --verify $(ARGS)
+	@$(MOE) forecast --config quickstart --budget 2.5e12 --verify $(ARGS)
 
 # Any study in experiments/: make experiment NAME=balancers
 experiment: $(READY)

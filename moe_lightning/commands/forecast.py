@@ -12,8 +12,9 @@ from moe_lightning.errors import require
 from moe_lightning.forecast.from_ladder import ForecastJob, LadderSettings
 from moe_lightning.forecast.from_table import forecast_from_table
 from moe_lightning.forecast.question import Question
+from moe_lightning.forecast.reporting.answer import conclusion_sections
 from moe_lightning.forecast.reporting.files import FinishedForecast
-from moe_lightning.forecast.reporting.sections import conclusion_sections, detail_sections, ladder_section
+from moe_lightning.forecast.reporting.sections import detail_sections, ladder_section
 from moe_lightning.report.plain_data import to_plain
 from moe_lightning.report.terminal import print_sections
 from moe_lightning.runs.command_line import read_arguments
@@ -87,7 +88,7 @@ def from_config(argv: list[str]) -> None:
     flags = request.setup.flags
     question = Question.parse(flags.budget, flags.max_parameters, flags.flops_per_second)
     require(question.budget or not flags.verify, "--verify trains the plans for a budget. Give a --budget")
-    settings = LadderSettings(flags.widths, flags.tokens, flags.experts)
+    settings = LadderSettings(flags.reach, flags.widths, flags.tokens, flags.experts)
     text_output = sys.stderr if flags.json else sys.stdout
     with scratch_folder() as scratch:
         job = ForecastJob(request, settings, question, scratch, flags.dry_run)

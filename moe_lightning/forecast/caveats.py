@@ -10,9 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from moe_lightning.forecast.counts import format_about
 from moe_lightning.forecast.ladder.runs import Ladder
+from moe_lightning.forecast.laws.coefficients import SLOPE
 from moe_lightning.forecast.laws.families import Forecast
-from moe_lightning.forecast.laws.frontier import MAX_COMPUTE_RATIO
+from moe_lightning.forecast.laws.frontier import ANY_RATIO, MAX_COMPUTE_RATIO, NEARLY_BEST
+from moe_lightning.forecast.laws.law import fresh_tokens
 from moe_lightning.forecast.results import Prediction
 from moe_lightning.forecast.table import TableRow
 from moe_lightning.launch.planned import bypasses_of, summaries_of
@@ -23,14 +26,15 @@ from moe_lightning.report.caveats import (
     data_leaks,
     fast_paths_bypassed,
 )
-from moe_lightning.report.numbers import format_count, format_ratio
+from moe_lightning.report.numbers import format_ratio
 from moe_lightning.study.design.arms import Arm
 from moe_lightning.study.design.search import edge_of
 
-POOR_FIT = 0.015
+POOR_FIT = 0.02
 POOR_BACKTEST = 0.05
 ONE_RATIO = 0.2  # the spread of ln(tokens / parameters) below which their effects cannot be told apart
-FAR_RATIO = 2
+FLAT = 0.01  # of the loss, for each e-fold of compute
+REPEATING = 1.05  # passes over the data
 
 
 @dataclass(frozen=True)
@@ -65,17 +69,6 @@ def leaked_data(evidence: Evidence) -> Iterator[Caveat]:
 
 
 @of_forecast
-def ladder_repeats_data(evidence: Evidence) -> Iterator[Caveat]:
-    if evidence.ladder is None:
-        return
-    passes = evidence.ladder.study.passes(evidence.ladder.rungs.tokens[-1])
-    if passes and passes > 1:
-        yield Caveat(
-            f"The ladder makes {passes:.3g} passes over the data, which the law takes for new tokens."
-        )
-
-
-@of_forecast
 def no_tuning(evidence: Evidence) -> Iterator[Caveat]:
     if evidence.ladder and not any(arm.trials for arm in evidence.ladder.study.arms):
         yield Caveat(
@@ -86,7 +79,7 @@ def no_tuning(evidence: Evidence) -> Iterator[Caveat]:
 @of_forecast
 def diverged_runs(evidence: Evidence) -> Iterator[Caveat]:
     for ladder, arm in evidence.ladder_arms():
-        diverged = [run for run in ladder.rungs_of(arm) if run.loss is None]
+        diverged = [run for run in ladder.runs_of(arm) if run.loss is None]
         if diverged:
             yield Caveat(
                 f"{len(diverged)} of {arm.name}'s runs diverged, and are not in its law. "
@@ -97,7 +90,7 @@ def diverged_runs(evidence: Evidence) -> Iterator[Caveat]:
 @of_forecast
 def unchecked_causality(evidence: Evidence) -> Iterator[Caveat]:
     for ladder, arm in evidence.ladder_arms():
-        if any(summary.get("causality_unchecked") for summary in summaries_of(ladder.rungs_of(arm))):
+        if any(summary.get("causality_unchecked") for summary in summaries_of(ladder.runs_of(arm))):
             yield causality_unchecked(arm.name)
 
 
@@ -106,7 +99,7 @@ def bypassed_fast_paths(evidence: Evidence) -> Iterator[Caveat]:
     if not evidence.forecast.question.rests_on_measured_time:
         return
     for ladder, arm in evidence.ladder_arms():
-        if reasons := bypasses_of(ladder.rungs_of(arm)):
+        if reasons := bypasses_of(ladder.runs_of(arm)):
             yield fast_paths_bypassed(arm.name, reasons)
 
 
@@ -142,77 +135,87 @@ def assumed_times(evidence: Evidence) -> Iterator[Caveat]:
 
 @of_forecast
 def poor_fit(evidence: Evidence) -> Iterator[Caveat]:
-    for name, predictor in evidence.forecast.predictors.items():
-        fit = predictor.fit
-        if fit.scatter > POOR_FIT:
-            worst = int(np.argmax(abs(fit.residuals)))
+    fit = evidence.forecast.fit
+    for name in fit.names:
+        if fit.scatter(name) > POOR_FIT:
+            worst = int(np.argmax(abs(fit.residuals) * fit.of(name)))
             yield Caveat(
-                f"{name}'s law fits poorly: its runs scatter by {fit.scatter:.1%}. The furthest, "
-                f"{format_count(fit.parameters[worst])} parameters on {format_count(fit.tokens[worst])} "
-                f"tokens, is {math.expm1(-fit.residuals[worst]):+.1%} off. "
-                "Runs that are very short or badly tuned do this."
+                f"{name}'s law fits poorly: its runs scatter by {fit.scatter(name):.1%}. For the furthest, "
+                f"{format_about(fit.parameters[worst])} parameters on {format_about(fit.tokens[worst])} "
+                f"tokens, the law's error is {math.expm1(fit.residuals[worst]):+.1%}. "
+                "Runs that are very short, badly tuned or far from the best size do this."
             )
 
 
 @of_forecast
-def law_at_its_bounds(evidence: Evidence) -> Iterator[Caveat]:
-    for name, predictor in evidence.forecast.predictors.items():
-        if bounds := predictor.fit.at_bounds():
-            yield Caveat(
-                f"{name}'s law is at its bounds ({'; '.join(bounds)}), so its runs do not fix its shape."
-            )
+def loss_does_not_fall(evidence: Evidence) -> Iterator[Caveat]:
+    fit = evidence.forecast.fit
+    for name in fit.names:
+        if math.exp(fit.coefficients(name)[SLOPE]) < FLAT:
+            yield Caveat(f"{name}'s loss hardly falls with compute, so its runs do not fix a law.")
 
 
 @of_forecast
 def one_ratio_of_tokens_to_parameters(evidence: Evidence) -> Iterator[Caveat]:
-    for name, predictor in evidence.forecast.predictors.items():
-        if np.std(np.log(predictor.fit.tokens / predictor.fit.parameters)) < ONE_RATIO:
+    fit = evidence.forecast.fit
+    for name in fit.names:
+        if np.std(np.log(fit.tokens / fit.parameters)[fit.of(name)]) < ONE_RATIO:
             yield Caveat(
-                f"{name}'s runs have nearly one ratio of tokens to parameters, "
-                "so they cannot show which ratio is best."
+                f"{name}'s runs have nearly one ratio of tokens to parameters, so they cannot show which "
+                "ratio is best. A plan keeps to theirs."
             )
 
 
 @of_forecast
 def missing_or_poor_backtest(evidence: Evidence) -> Iterator[Caveat]:
-    for name, predictor in evidence.forecast.predictors.items():
-        errors = [abs(math.expm1(each.error)) for each in predictor.held_out]
-        if not errors:
+    for name, held_out in evidence.forecast.predictor.held_out.items():
+        worst = max((math.expm1(each.error) for each in held_out), key=abs, default=None)
+        if worst is None:
             yield Caveat(
                 f"{name} has too few runs for a backtest, so nothing has checked its law. Add larger runs."
             )
-        elif max(errors) > POOR_BACKTEST:
-            yield Caveat(f"{name}'s law missed by up to {max(errors):.1%} in its backtest.")
+        elif abs(worst) > POOR_BACKTEST:
+            yield Caveat(f"In its backtest, {name}'s law had an error of {worst:+.1%}.")
 
 
 @of_forecast
-def plan_unlike_its_runs(evidence: Evidence) -> Iterator[Caveat]:
-    for name, plan in evidence.forecast.plans.items():
-        fit = evidence.forecast.predictors[name].fit
-        seen = fit.tokens / fit.parameters
-        ratio = plan.tokens / plan.model.active_parameters
-        if not seen.min() / FAR_RATIO <= ratio <= seen.max() * FAR_RATIO:
-            lowest = format_ratio(seen.min())
-            highest = format_ratio(seen.max())
-            span = lowest if lowest == highest else f"{lowest} to {highest}"
+def plan_at_the_edge_of_its_runs(evidence: Evidence) -> Iterator[Caveat]:
+    forecast = evidence.forecast
+    for name, plan in forecast.plans.items():
+        frontier = forecast.frontiers[name]
+        wanted = frontier.plan(forecast.budget, ANY_RATIO)
+        if wanted.val_loss * (1 + NEARLY_BEST) < plan.val_loss:
             yield Caveat(
-                f"{name}'s plan has {format_ratio(ratio)} tokens a parameter, "
-                f"far from the {span} of its runs."
+                f"{name}'s plan keeps to the {format_ratio(plan.ratio)} tokens a parameter that its runs "
+                f"reach. Its law, which is a guess there, prefers {format_ratio(wanted.ratio)}. "
+                "Add runs at that ratio."
             )
-        if plan.flops < fit.flops.min():
+        if plan.flops < min(run.flops for run in forecast.families[name].runs):
             yield Caveat(f"{name}'s plan is smaller than any of its runs.")
 
 
 @of_forecast
-def plan_repeats_data(evidence: Evidence) -> Iterator[Caveat]:
-    for name, plan in evidence.forecast.plans.items():
-        corpus_tokens = evidence.forecast.families[name].corpus_tokens
-        longest = evidence.forecast.predictors[name].fit.tokens.max()
-        if corpus_tokens and plan.tokens > max(corpus_tokens, longest):
+def budget_too_small(evidence: Evidence) -> Iterator[Caveat]:
+    forecast = evidence.forecast
+    for name, frontier in forecast.frontiers.items():
+        if name not in forecast.plans and not frontier.is_too_far(forecast.budget):
+            yield Caveat(f"{name} has no plan: the budget is too small for a model like those of its runs.")
+
+
+@of_forecast
+def repeated_data(evidence: Evidence) -> Iterator[Caveat]:
+    forecast = evidence.forecast
+    for name in forecast.fit.names:
+        corpus_tokens = forecast.families[name].corpus_tokens or math.inf
+        tokens = {"ladder": max(run.tokens for run in forecast.families[name].runs)}
+        if name in forecast.plans:
+            tokens["plan"] = forecast.plans[name].tokens
+        longest = max(tokens, key=lambda what: tokens[what])
+        if tokens[longest] > REPEATING * corpus_tokens:
+            worth = fresh_tokens(tokens[longest], corpus_tokens) / corpus_tokens
             yield Caveat(
-                f"{name}'s plan makes {plan.tokens / corpus_tokens:.3g} passes over the data, and its "
-                f"ladder at most {longest / corpus_tokens:.2g}. The law takes repeated tokens "
-                "for new ones, so the real loss may be higher."
+                f"{name}'s {longest} makes {tokens[longest] / corpus_tokens:.2f} passes over the data, which "
+                f"the law counts as {worth:.2f} of new text. A model that memorises its data does worse."
             )
 
 

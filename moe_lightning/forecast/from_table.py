@@ -38,7 +38,7 @@ def forecast_from_table(
     if folder is None:
         folder = Path("runs", f"forecast-{table.stem}-{name_suffix([rows, planned, question, baseline])}")
     write_data(results, folder)
-    write_report(forecast, results, folder)
+    write_report(results, folder)
     return FinishedForecast(folder, results)
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from moe_lightning.errors import UserError
+from moe_lightning.forecast.laws.frontier import Limit
 from moe_lightning.forecast.laws.law import FinishedRun, Law
 from moe_lightning.forecast.question import Unit
 from moe_lightning.report.plain_data import from_plain
 from moe_lightning.report.verdicts import Verdict
+from moe_lightning.runs import migrate
 from moe_lightning.study.results import FillingSize, Interval, Machine
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,15 @@ class LossBacktest:
     mean_error: float
     worst_error: float
     runs: list[PredictedRun]
+
+
+@dataclass(frozen=True)
+class FrontierPoint:
+    """The best model's loss for a budget."""
+
+    budget: float
+    val_loss: float
+    interval: Interval
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,11 @@ class PlanResults:
     compute_ratio: float  # over the family's largest run
     val_loss: float
     interval: Interval
+    # The smallest and the largest model whose loss is within 1% of the plan's, at a ratio that was tried.
+    parameter_range: tuple[int, int] | None = None
+    width_range: tuple[int, int] | None = None
+    held_back_by: Limit | None = None  # why it does not spend the budget
+    layers: int | None = None
     config: str | None = None  # the file that trains it, if the family comes from a config
     filling_size: FillingSize | None = None  # under a budget in time, if its steps leave the card idle
     # The rest is filled in once the plan has been trained.
@@ -74,8 +88,8 @@ class AgainstBaseline:
     difference: float | None = None
     interval: Interval | None = None
     verdict: Verdict | None = None
-    leverage: float | None = None
-    leverage_interval: tuple[float | None, float | None] | None = None
+    leverage: float | None = None  # None too if the runs do not fix it, as is the crossing
+    leverage_interval: Interval | None = None
     crossing: float | None = None  # the budget at which the better family changes
     lower_above_crossing: str | None = None
     measured_difference: float | None = None
@@ -91,10 +105,6 @@ class LadderNeeded:
     tokens: list[int]
     flops: float | None = None
     seconds: float | None = None
-    # The rest is known only for families from a config.
-    widths: list[int] | None = None
-    flags: str | None = None
-    passes: float | None = None
 
 
 @dataclass
@@ -107,6 +117,9 @@ class FamilyResults:
     ladder_needed: LadderNeeded | None = None
     against_baseline: AgainstBaseline | None = None
     tuned: dict[str, Any] | None = None  # the settings of its best trial
+    frontiers: dict[Unit, list[FrontierPoint]] = field(default_factory=dict)
+    corpus_tokens: int | None = None
+    run_seconds: list[float] | None = None  # for each of `runs`, at the prices of its steps
 
 
 @dataclass(frozen=True)
@@ -121,7 +134,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class RungCost:
-    """One run of a ladder."""
+    """A size and length of a ladder, and what one run of it costs."""
 
     family: str
     width: int
@@ -131,6 +144,8 @@ class RungCost:
     batch_size: int
     flops: int
     seconds: float | None
+    layers: int | None = None
+    seeds: int = 1
 
 
 @dataclass(frozen=True)
@@ -144,13 +159,14 @@ class LadderCost:
     runs_left: int
     flops: int
     seconds: float | None
-    ladder_needed: LadderNeeded | None
     share_of_budget: float | None
+    stages: list[float] | None = None  # the FLOPs of each stage's runs, if it climbs
+    most_share_of_budget: float | None = None  # that a climb may spend, with the runs that it adds
 
 
 @dataclass(kw_only=True)
 class ForecastResults:
-    format_version: int = FORMAT_VERSION
+    format_version: int = migrate.FORECAST_VERSION
     version: str
     budget: dict[Unit, float] | None  # one amount, under its unit
     max_parameters: float | None
@@ -187,15 +203,10 @@ class ForecastResults:
 
 
 def read_forecast(file: Path) -> ForecastResults:
-    damaged = UserError(f"{file} is lost or damaged. Delete {file.parent}, and forecast anew")
     try:
         stored = json.loads(file.read_text(encoding="utf-8"))
-        version = stored["format_version"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        raise damaged from None
-    if version != FORMAT_VERSION:
-        raise UserError(f"{file} has format version {version}. Upgrade moe-lightning")
-    try:
-        return from_plain(ForecastResults, stored)
-    except ValueError:
-        raise damaged from None
+        return from_plain(ForecastResults, migrate.forecast(stored, file))
+    except UserError:
+        raise
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{file} is lost or damaged. Delete {file.parent}, and forecast anew") from None

@@ -4,9 +4,10 @@ import csv
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +15,14 @@ from moe_lightning.errors import UserError
 from moe_lightning.forecast.counts import LARGEST_COUNT, SMALLEST_COUNT, parse_count, parse_number
 from moe_lightning.forecast.laws.families import FamilyRuns
 from moe_lightning.forecast.laws.frontier import MAX_COMPUTE_RATIO, CandidateModel
-from moe_lightning.forecast.laws.law import FinishedRun
+from moe_lightning.forecast.laws.law import FEWEST_RUNS, FinishedRun
 from moe_lightning.report.spreadsheet import from_text
 
 PLANNED_COLUMNS = ("family", "active_parameters", "tokens")
 FINISHED_COLUMNS = (*PLANNED_COLUMNS, "val_loss")
 DELIMITERS = ",;\t|"
 NO_LOSS = ("", "nan", "inf", "null", "none", "na", "n/a", "#n/a", "-", "–", "diverged")
+SUMMARY_ROW = re.compile(r"((grand|sub) ?)?(totals?|sum|mean|average|median)\W*", re.IGNORECASE)
 CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 MAX_LINES_BEFORE_HEADER = 30
 MAX_MEGABYTES = 16
@@ -50,8 +52,13 @@ class Header(NamedTuple):
 def read_table(path: Path, columns: Sequence[str] = FINISHED_COLUMNS) -> list[TableRow]:
     rows = []
     spellings: dict[str, str] = {}  # a family keeps the upper and lower case of its first row
-    for line, cells in read_cells(path, columns):
+    lines = list(read_cells(path, columns))
+    rows_of = Counter(cells["family"] for _, cells in lines)
+    for line, cells in lines:
         if cells.get("role") == "tuning":  # a study's runs.csv lists settings that were tried and not kept
+            continue
+        is_summary = SUMMARY_ROW.fullmatch(cells["family"]) and rows_of[cells["family"]] < FEWEST_RUNS
+        if is_summary and "val_loss" in columns:  # a spreadsheet's, unless it has the runs of a family
             continue
         try:
             row = parse_row(line, cells, has_loss="val_loss" in columns)
@@ -139,7 +146,7 @@ def read_count(cells: dict[str, str], column: str) -> float:
     if math.isnan(count):
         raise UserError(
             f"{column} is {cells[column][:40]!r}. Write a count from {SMALLEST_COUNT} to {LARGEST_COUNT:g}, "
-            "in full or as in 1.3e9 or 1.3B"
+            "in full, or without a comma as in 1.3e9, 1.3B or 1300M"
         )
     return count
 
@@ -155,6 +162,9 @@ def read_loss(text: str) -> float:
 
 
 def families_of(rows: Sequence[TableRow], flops_per_second: float | None = None) -> list[FamilyRuns]:
+    def seconds(flops_per_token: Any, tokens: Any) -> Any:
+        return flops_per_token * tokens / flops_per_second
+
     families = []
     for name in dict.fromkeys(row.family for row in rows):
         own_rows = [row for row in rows if row.family == name]
@@ -163,11 +173,13 @@ def families_of(rows: Sequence[TableRow], flops_per_second: float | None = None)
             if row.val_loss is not None:
                 flops = FLOPS_PER_PARAMETER * row.active_parameters * row.tokens
                 runs.append(FinishedRun(row.active_parameters, row.tokens, row.val_loss, flops))
-        families.append(FamilyRuns(name, runs, candidates_around(own_rows, flops_per_second)))
+        families.append(
+            FamilyRuns(name, runs, candidates_around(own_rows), seconds if flops_per_second else None)
+        )
     return families
 
 
-def candidates_around(rows: Sequence[TableRow], flops_per_second: float | None) -> list[CandidateModel]:
+def candidates_around(rows: Sequence[TableRow]) -> list[CandidateModel]:
     """A fine grid of sizes, since a table does not say which models can be built."""
     seen = [row.active_parameters for row in rows if row.val_loss is not None] or [SMALLEST_COUNT]
     grid = np.geomspace(min(seen) / MAX_COMPUTE_RATIO, max(seen) * MAX_COMPUTE_RATIO, CANDIDATE_SIZES)
@@ -181,9 +193,7 @@ def candidates_around(rows: Sequence[TableRow], flops_per_second: float | None) 
         ratios = np.exp(np.interp(np.log(sizes), ln_active, ln_total - ln_active))
         totals = (sizes * ratios).round().tolist()
 
-    candidates = []
-    for active, total in zip(sizes.tolist(), totals, strict=True):
-        flops = FLOPS_PER_PARAMETER * active
-        seconds = flops / flops_per_second if flops_per_second else None
-        candidates.append(CandidateModel(active, total, flops, seconds))
-    return candidates
+    return [
+        CandidateModel(active, total, FLOPS_PER_PARAMETER * active)
+        for active, total in zip(sizes.tolist(), totals, strict=True)
+    ]

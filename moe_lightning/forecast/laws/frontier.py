@@ -1,18 +1,26 @@
-"""What a budget buys: a family's best size and tokens, and the budget at which two families cross."""
+"""What a budget buys: a family's best size and tokens, among the ratios of the two that its runs tried."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal
 
 import numpy as np
+from scipy.optimize import brentq
 
-from moe_lightning.forecast.laws.intervals import Predictor
+from moe_lightning.forecast.laws.fitting import LawFit
 from moe_lightning.forecast.laws.law import Array, Scale
-from moe_lightning.forecast.question import Unit
 
 MAX_COMPUTE_RATIO = 100  # no plan has more than this many times the FLOPs of its family's largest run
 USEFUL_COMPUTE_RATIO = 30  # a ladder that is proposed for a budget aims at this, well inside the limit
+NEARLY_BEST = 0.01  # of the loss
+RATIO_TOLERANCE = 1.02
+MOST_PASSES = 4  # up to here, repeated text is nearly as good as new (Muennighoff et al. 2023)
+SPENT = 0.9  # a plan that takes less of the tokens that its budget buys is held back
+ANY_RATIO = (0.0, math.inf)
+
+RunCost = Callable[[Any, Any], Any]  # of runs with so many FLOPs a token and so many tokens, elementwise
+Limit = Literal["ratio", "data"]
 
 
 @dataclass(frozen=True)
@@ -22,97 +30,125 @@ class CandidateModel:
     active_parameters: float
     total_parameters: float | None
     flops_per_token: float
-    seconds_per_token: float | None = None
     width: int | None = None  # None for a family from a table
-
-    def cost_per_token(self, unit: Unit) -> float:
-        cost = self.flops_per_token if unit == "flops" else self.seconds_per_token
-        assert cost is not None
-        return cost
 
 
 @dataclass(frozen=True)
 class BudgetPlan:
-    """The model that is best for a budget, and the tokens that the budget then buys."""
+    """The model that is best for a budget, and its tokens."""
 
     model: CandidateModel
     tokens: float
     val_loss: float
+    nearly_best: tuple[CandidateModel, CandidateModel]  # the smallest and the largest that do about as well
+    held_back_by: Limit | None  # why it does not spend its budget
 
     @property
     def scale(self) -> Scale:
         return self.model.active_parameters, self.tokens
 
     @property
+    def ratio(self) -> float:
+        return self.tokens / self.model.active_parameters
+
+    @property
     def flops(self) -> float:
         return self.model.flops_per_token * self.tokens
+
+
+def tokens_for(budget: float, cost: RunCost, flops_per_token: Array) -> Array:
+    """How many tokens the budget buys for each model."""
+    if cost is np.multiply:
+        return budget / flops_per_token
+    ln_tokens = np.zeros_like(flops_per_token)
+    for step in 32 / 2 ** np.arange(20):  # a bisection, since a step's fixed cost has no inverse in a formula
+        ln_tokens += step * (cost(flops_per_token, np.exp(ln_tokens + step)) <= budget)
+    return np.exp(ln_tokens)
 
 
 class Frontier:
     """The lowest loss that a family's law gives for each budget, over the models that it may choose."""
 
-    def __init__(self, predictor: Predictor, candidates: Sequence[CandidateModel], unit: Unit) -> None:
-        self.predictor = predictor
+    def __init__(
+        self,
+        fit: LawFit,
+        name: str,
+        candidates: Sequence[CandidateModel],
+        cost: RunCost,
+        max_compute_ratio: float = MAX_COMPUTE_RATIO,
+    ) -> None:
+        """The candidates ascend. Budgets are in the unit of `cost`."""
+        self.fit = fit
+        self.name = name
         self.candidates = candidates
-        self.unit = unit
+        self.cost = cost
+        self.max_compute_ratio = max_compute_ratio
         self._parameters = np.array([model.active_parameters for model in candidates], dtype=float)
-        self._token_costs = np.array([model.cost_per_token(unit) for model in candidates], dtype=float)
+        self._flops_per_token = np.array([model.flops_per_token for model in candidates], dtype=float)
+        self._tokens: dict[float, Array] = {}  # that a budget buys for each candidate
 
-    def plan(self, budget: float) -> BudgetPlan:
-        tokens = budget / self._token_costs
-        losses = self.predictor.law.loss(self._parameters, tokens)
+        own = fit.of(name)
+        tokens = fit.tokens[own]
+        ratios = tokens / fit.parameters[own]
+        self.ratios = float(ratios.min()), float(ratios.max())  # of tokens to parameters, as tried
+        self.most_tokens = max(MOST_PASSES * (fit.corpus_tokens[name] or math.inf), tokens.max())
+        self.largest_flops = float(fit.flops[own].max())
+        self.run_costs = cost(fit.flops[own] / tokens, tokens)
+
+    def _affordable(self, budget: float) -> Array:
+        if budget not in self._tokens:
+            self._tokens[budget] = tokens_for(budget, self.cost, self._flops_per_token)
+        return self._tokens[budget]
+
+    def plan(self, budget: float, ratios: tuple[float, float] | None = None) -> BudgetPlan:
+        """`ratios` takes the place of those that were tried."""
+        lowest, highest = ratios or self.ratios
+        affordable = self._affordable(budget)
+        within_ratio = highest * RATIO_TOLERANCE * self._parameters
+        tokens = np.minimum(affordable, np.minimum(within_ratio, self.most_tokens))
+        is_allowed = tokens * RATIO_TOLERANCE >= lowest * self._parameters
+        is_allowed[0] |= not is_allowed.any()  # a budget below the smallest model's, which `reaches` refuses
+        losses = np.where(is_allowed, self.fit.loss(self.name, self._parameters, tokens), np.inf)
         best = int(np.argmin(losses))
-        return BudgetPlan(self.candidates[best], float(tokens[best]), float(losses[best]))
+        near = np.flatnonzero(losses <= losses[best] * (1 + NEARLY_BEST))
+        held_back_by: Limit | None = None
+        if tokens[best] < SPENT * affordable[best]:
+            held_back_by = "data" if self.most_tokens < within_ratio[best] else "ratio"
+        return BudgetPlan(
+            model=self.candidates[best],
+            tokens=float(tokens[best]),
+            val_loss=float(losses[best]),
+            nearly_best=(self.candidates[near[0]], self.candidates[near[-1]]),
+            held_back_by=held_back_by,
+        )
 
-    def compute_ratio(self, plan: BudgetPlan) -> float:
-        """The plan's FLOPs over those of the family's largest run."""
-        return plan.flops / float(self.predictor.fit.flops.max())
+    def compute_ratio(self, budget: float) -> float:
+        """The FLOPs that the budget buys for the plan's model, over those of the family's largest run."""
+        planned = np.searchsorted(self._parameters, self.plan(budget).model.active_parameters)
+        return float(self._flops_per_token[planned] * self._affordable(budget)[planned]) / self.largest_flops
 
-    def is_within_reach(self, budget: float, tolerance: float = 0.0) -> bool:
-        return self.compute_ratio(self.plan(budget)) <= MAX_COMPUTE_RATIO * (1 + tolerance)
+    def is_too_far(self, budget: float) -> bool:
+        return self.compute_ratio(budget) > self.max_compute_ratio * 1.001
+
+    def reaches(self, budget: float) -> bool:
+        """Whether there is a plan: the budget is not too far, and buys enough tokens for some model."""
+        return not self.is_too_far(budget) and self.plan(budget).ratio * RATIO_TOLERANCE >= self.ratios[0]
 
     def budget_for(self, loss: float) -> float | None:
-        """The least budget that gets to this loss. None if that is out of reach."""
-        law = self.predictor.law
-        token_terms = loss - law.E - law.size_term(self._parameters)
-        can_reach = token_terms > 0
-        ln_tokens = np.log(law.B / token_terms[can_reach]) / law.beta
-        ln_budgets = np.log(self._token_costs[can_reach]) + ln_tokens
-        budget = math.exp(ln_budgets.min(initial=200))  # far out of reach, and still finite
-        return budget if budget > 0 and self.is_within_reach(budget) else None
+        """The least budget that gets to this loss. None if that is below the runs, or out of reach."""
 
-    def run_costs(self) -> Array:
-        """What the family's runs cost, in this frontier's unit."""
-        fit = self.predictor.fit
-        if self.unit == "flops":
-            return fit.flops
-        ln_costs = np.interp(np.log(fit.parameters), np.log(self._parameters), np.log(self._token_costs))
-        return fit.tokens * np.exp(ln_costs)
+        def gap(ln_budget: float) -> float:
+            return self.plan(math.exp(ln_budget)).val_loss - loss
+
+        least = math.log(self.run_costs.min())
+        most = math.log(self.run_costs.max() * self.max_compute_ratio)
+        if not gap(least) > 0 > gap(most):
+            return None
+        budget = math.exp(brentq(gap, least, most, xtol=1e-4))
+        return budget if self.reaches(budget) else None
 
     def budgets(self) -> list[float]:
         """A grid from the smallest run to as far as a plan may go."""
-        costs = self.run_costs()
-        grid = np.geomspace(costs.min(), MAX_COMPUTE_RATIO * costs.max(), 60).tolist()
-        return [budget for budget in grid if self.is_within_reach(budget, tolerance=1e-9)]
-
-
-class Crossing(NamedTuple):
-    budget: float
-    ours_leads_above: bool
-
-
-def find_crossing(ours: Frontier, theirs: Frontier, near: float) -> Crossing | None:
-    """The budget at which the better family changes, within the reach of both. Of several, the nearest."""
-    our_budgets = ours.budgets()
-    their_budgets = theirs.budgets()
-    if not our_budgets or not their_budgets:
-        return None
-    start = max(our_budgets[0], their_budgets[0])
-    end = min(our_budgets[-1], their_budgets[-1])
-    if start >= end:
-        return None
-    grid = np.geomspace(start, end, 500)
-    ours_leads = np.array([ours.plan(budget).val_loss < theirs.plan(budget).val_loss for budget in grid])
-    changes = np.flatnonzero(ours_leads[:-1] != ours_leads[1:])
-    crossings = [Crossing(math.sqrt(grid[at] * grid[at + 1]), bool(ours_leads[at + 1])) for at in changes]
-    return min(crossings, key=lambda crossing: abs(math.log(crossing.budget / near)), default=None)
+        farthest = min(self.max_compute_ratio, MAX_COMPUTE_RATIO) * self.run_costs.max()
+        grid = np.geomspace(self.run_costs.min(), farthest, 30).tolist()
+        return [budget for budget in grid if self.reaches(budget)]

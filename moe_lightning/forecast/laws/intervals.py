@@ -1,167 +1,183 @@
 """How wrong a law may be: its backtest, and 95% intervals for a loss and for a difference between families.
 
-An interval has two parts. The runs' scatter gives one. The other is for the law's form being wrong, which
-scatter cannot show: it grows with the distance from the runs, as the backtest's error did, or at least by a
-floor. All errors are in ln(loss), so they read as fractions.
+The runs' scatter gives one error. Another is for the law's form being wrong, which scatter cannot show, and
+grows with the distance from the runs. An interval holds both, and is never narrower than the backtest's
+errors would grow to be. All errors are in ln(loss), so they read as fractions.
 """
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
-from moe_lightning.forecast.laws.law import FEWEST_RUNS, SAME_LEVEL, FinishedRun, LawFit, Scale, why_too_few
+from moe_lightning.forecast.laws.fitting import SAME_SIZE, LawFit
+from moe_lightning.forecast.laws.law import Array, FinishedRun, Scale, level_numbers, points_of, why_too_few
 
-# The least error for each e-fold of distance. benchmarks/forecast_tables.py calibrates both on public tables.
+# The form's error for each e-fold of distance. benchmarks/forecast_tables.py calibrates both.
 FLOOR = 0.012
 DIFFERENCE_FLOOR = 0.006
+# A very small model still gains whole abilities as it grows, such as copying, which no smaller run announces.
+# This least error for each e-fold holds up to the first number of parameters, and ends at the second.
+SMALL_MODEL_FLOOR = 0.027
+SMALL_MODELS = 1e6, 1e7
 LARGEST_ERROR = 10.0  # keeps the ends of an interval finite
-BACKTEST_STEPS = 10, 6, 4, 2.9, 1.9, 1.001  # runs within this factor of the largest's FLOPs are held out
-LEAST_KEPT_SHARE = 0.6
-SAME_SIZE = 0.1  # runs of two families make a pair if their sizes are this close, and their tokens the same
-HIGHEST_CORRELATION = 0.9
+BACKTEST_STEPS = 9, 2.9, 1.9, 1.001  # runs within this factor of the largest's FLOPs are held out
+LEAST_KEPT_SHARE = 0.5
 
 
 class HeldOutRun(NamedTuple):
-    """A run, and the error on it of the law that was fitted without it."""
+    """A run, and the loss that smaller runs forecast for it."""
 
+    family: str
     run: FinishedRun
-    error: float
-    distance: float
+    predicted: float
+    compute_ratio: float  # over the largest of those runs
 
     @property
-    def predicted(self) -> float:
-        return self.run.val_loss * math.exp(self.error)
+    def error(self) -> float:
+        return math.log(self.predicted / self.run.val_loss)
 
 
-class Backtest(NamedTuple):
-    compute_ratio: float  # the largest held-out run over the largest kept one
-    held_out: list[HeldOutRun]
+def backtest(
+    runs: Mapping[str, Sequence[FinishedRun]], corpus_tokens: Mapping[str, int | None]
+) -> list[HeldOutRun]:
+    """Hold out each family's runs within the longest step that leaves enough, and predict them."""
+    kept = {name: smaller for name, own in runs.items() if (smaller := runs_to_keep(own))}
+    if not kept:
+        return []
+    fit = LawFit(kept, corpus_tokens)
+    held_out = []
+    for name, smaller in kept.items():
+        largest = max(run.flops for run in smaller)
+        for run, _ in points_of([run for run in runs[name] if run.flops > largest]):
+            held_out.append(HeldOutRun(name, run, float(fit.loss(name, *run.scale)), run.flops / largest))
+    return held_out
 
 
-def backtest(runs: Sequence[FinishedRun]) -> Backtest | None:
-    """Hold out the runs within the longest step that leaves enough, and predict them from the rest."""
+def runs_to_keep(runs: Sequence[FinishedRun]) -> list[FinishedRun]:
     largest = max(run.flops for run in runs)
+    different = set(runs)
     for step in BACKTEST_STEPS:
         kept = [run for run in runs if run.flops <= largest / step]
-        if len(kept) < LEAST_KEPT_SHARE * len(runs) or why_too_few(kept):
-            continue
-        fit = LawFit(kept)
-        held_out = [
-            HeldOutRun(run, math.log(fit.law.loss(*run.scale) / run.val_loss), fit.distance(run.scale))
-            for run in runs
-            if run.flops > largest / step
-        ]
-        return Backtest(largest / float(fit.flops.max()), held_out)
-    return None
-
-
-def scatter_error(variance: float, degrees_of_freedom: int) -> float:
-    return stats.t.ppf(0.975, degrees_of_freedom) * math.sqrt(variance)
-
-
-def form_error(held_out: Sequence[HeldOutRun], distance: float, floor: float) -> float:
-    """The backtest's worst error, which grows in proportion beyond the backtest's own distance."""
-    tested_distance = max([1.0, *(each.distance for each in held_out)])
-    worst = max((abs(each.error) for each in held_out), default=0.0)
-    return max(floor * distance, worst * max(1, distance / tested_distance))
+        if len(set(kept)) >= LEAST_KEPT_SHARE * len(different) and not why_too_few(kept):
+            return kept
+    return []
 
 
 def pair_runs(ours: Sequence[FinishedRun], theirs: Sequence[FinishedRun]) -> list[tuple[int, int]]:
-    """The indices of runs of the same size and length. Each run is in one pair at most."""
-    pairs = []
-    unpaired = dict(enumerate(theirs))
-    for our_index, run in enumerate(ours):
-        for their_index, other in unpaired.items():
-            has_same_size = abs(math.log(run.active_parameters / other.active_parameters)) <= SAME_SIZE
-            has_same_tokens = abs(math.log(run.tokens / other.tokens)) <= SAME_LEVEL
-            if has_same_size and has_same_tokens:
-                pairs.append((our_index, their_index))
-                del unpaired[their_index]
-                break
-    return pairs
+    """The indices of runs of the same compute, the nearest in size first. Each is in one pair at most."""
+    gaps = [
+        (abs(math.log(run.active_parameters / other.active_parameters)), our_index, their_index)
+        for our_index, run in enumerate(ours)
+        for their_index, other in enumerate(theirs)
+        if abs(math.log(run.flops / other.flops)) <= SAME_SIZE
+    ]
+    partners: dict[int, int] = {}
+    taken = set()
+    for _, our_index, their_index in sorted(gaps):
+        if our_index not in partners and their_index not in taken:
+            partners[our_index] = their_index
+            taken.add(their_index)
+    return sorted(partners.items())
+
+
+def as_planned(held_out: Sequence[HeldOutRun]) -> list[HeldOutRun]:
+    """At each compute, the run with the lowest forecast. A plan would have had its error."""
+    levels = level_numbers([each.run.flops for each in held_out], SAME_SIZE)
+    best: dict[int, HeldOutRun] = {}
+    for level, each in zip(levels, held_out, strict=True):
+        if level not in best or each.predicted < best[level].predicted:
+            best[level] = each
+    return list(best.values())
+
+
+def grown_error(errors: Sequence[float], held_out: Sequence[HeldOutRun], distance: float) -> float:
+    """Twice a backtest's typical error. Beyond the backtest's own distance it grows as a random walk does."""
+    if not errors:
+        return 0.0
+    tested_distance = max(1.0, *(math.log(each.compute_ratio) for each in held_out))
+    return 2 * math.sqrt(fmean(error**2 for error in errors) * max(1, distance / tested_distance))
+
+
+def log_distance_outside(value: float, seen: Array) -> float:
+    return max(0.0, math.log(value / seen.max()), math.log(seen.min() / value))
 
 
 class Predictor:
-    """One family's law, with its error."""
+    """The families' laws, with their errors."""
 
-    def __init__(self, runs: Sequence[FinishedRun]) -> None:
-        self.fit = LawFit(runs)
-        self.law = self.fit.law
-        self.backtest = backtest(runs)
-        self.held_out = self.backtest.held_out if self.backtest else []
+    def __init__(self, fit: LawFit, held_out: Sequence[HeldOutRun]) -> None:
+        self.fit = fit
+        self.held_out = {name: [each for each in held_out if each.family == name] for name in fit.names}
+        self._deviations = float(stdtrit(fit.degrees_of_freedom, 0.975))  # in half of a 95% interval
+        ln_largest = np.log(fit.parameters.max())
+        self._least_error = float(np.interp(ln_largest, np.log(SMALL_MODELS), (SMALL_MODEL_FLOOR, 0)))
+        self._planned = {name: as_planned(own) for name, own in self.held_out.items()}
+        self._off_frontier = {
+            each: fit.off_frontier(each.family, each.run.scale)
+            for own in self._planned.values()
+            for each in own
+        }
+        self._pairs: dict[tuple[str, str], list[tuple[HeldOutRun, HeldOutRun]]] = {}
 
-    def loss(self, scale: Scale) -> float:
-        return float(self.law.loss(*scale))
+    def loss(self, name: str, scale: Scale) -> float:
+        return float(self.fit.loss(name, *scale))
 
-    def form_error(self, scale: Scale, floor: float = FLOOR) -> float:
+    def distance(self, name: str, scale: Scale) -> float:
+        """How far `scale` is outside the family's runs, in e-folds of compute and of tokens a parameter."""
+        own = self.fit.of(name)
+        parameters = self.fit.parameters[own]
+        tokens = self.fit.tokens[own]
+        in_compute = log_distance_outside(scale[0] * scale[1], parameters * tokens)
+        return in_compute + log_distance_outside(scale[1] / scale[0], tokens / parameters)
+
+    def error(self, name: str, scale: Scale) -> float:
         """Without a backtest, the floor counts twice."""
-        return form_error(self.held_out, self.fit.distance(scale), floor if self.backtest else 2 * floor)
+        held_out = self._planned[name]
+        distance = self.distance(name, scale)
+        off_frontier = self.fit.off_frontier(name, scale)
+        variance = self.fit.variance(self.fit.gradient(name, scale)) + (off_frontier * self.fit.noise) ** 2
+        form_error = FLOOR * distance * (1 if held_out else 2)
+        expected = math.hypot(self._deviations * math.sqrt(variance), form_error)
+        seen = grown_error([each.error / self._off_frontier[each] for each in held_out], held_out, distance)
+        return min(max(expected, seen, self._least_error * distance), LARGEST_ERROR)
 
-    def error(self, scale: Scale, floor: float = FLOOR) -> float:
-        scatter = scatter_error(self.fit.variance(scale), self.fit.degrees_of_freedom)
-        return min(math.hypot(scatter, self.form_error(scale, floor)), LARGEST_ERROR)
-
-    def interval(self, scale: Scale) -> tuple[float, float]:
-        loss = self.loss(scale)
-        error = self.error(scale)
+    def interval(self, name: str, scale: Scale) -> tuple[float, float]:
+        loss = self.loss(name, scale)
+        error = self.error(name, scale)
         return loss * math.exp(-error), loss * math.exp(error)
 
+    def held_out_pairs(self, name: str, other: str) -> list[tuple[HeldOutRun, HeldOutRun]]:
+        if (name, other) not in self._pairs:
+            ours = self._planned[name]
+            theirs = self._planned[other]
+            pairs = pair_runs([each.run for each in ours], [each.run for each in theirs])
+            self._pairs[name, other] = [(ours[mine], theirs[its]) for mine, its in pairs]
+        return self._pairs[name, other]
 
-class Contrast:
-    """One family minus another. An error that their paired runs share cancels."""
-
-    def __init__(self, ours: Predictor, theirs: Predictor) -> None:
-        self.ours = ours
-        self.theirs = theirs
-        pairs = pair_runs(ours.fit.runs, theirs.fit.runs)
-        self._our_paired = [index for index, _ in pairs]
-        self._their_paired = [index for _, index in pairs]
-
-        held_out = pair_runs([each.run for each in ours.held_out], [each.run for each in theirs.held_out])
-        self.held_out_pairs = [(ours.held_out[mine], theirs.held_out[other]) for mine, other in held_out]
-        self.held_out = [mine._replace(error=mine.error - other.error) for mine, other in self.held_out_pairs]
-
-    @cached_property
-    def correlation(self) -> float:
-        """The correlation of the paired runs' residuals."""
-        ours = self.ours.fit.residuals[self._our_paired]
-        theirs = self.theirs.fit.residuals[self._their_paired]
-        norms = np.linalg.norm(ours) * np.linalg.norm(theirs)
-        if len(ours) <= FEWEST_RUNS or norms == 0:
-            return 0.0
-        return float(np.clip(ours @ theirs / norms, 0, HIGHEST_CORRELATION))
-
-    def error(self, our_scale: Scale, their_scale: Scale, floor: float = DIFFERENCE_FLOOR) -> float:
-        """The error of ln(our loss / their loss), each at its own scale."""
-        scatter = self._scatter_error(our_scale, their_scale)
-        return min(math.hypot(scatter, self._form_error(our_scale, their_scale, floor)), LARGEST_ERROR)
-
-    def _scatter_error(self, our_scale: Scale, their_scale: Scale) -> float:
-        ours = self.ours.fit
-        theirs = self.theirs.fit
-        shared = (
-            ours.influence(our_scale)[self._our_paired] @ theirs.influence(their_scale)[self._their_paired]
-        )
-        covariance = self.correlation * ours.noise * theirs.noise * float(shared)
-        variance = ours.variance(our_scale) + theirs.variance(their_scale) - 2 * covariance
-        return scatter_error(variance, min(ours.degrees_of_freedom, theirs.degrees_of_freedom))
-
-    def _form_error(self, our_scale: Scale, their_scale: Scale, floor: float) -> float:
-        independent = math.hypot(self.ours.form_error(our_scale), self.theirs.form_error(their_scale))
-        if not self.held_out:
-            return independent
+    def difference_error(self, name: str, scale: Scale, other: str, other_scale: Scale) -> float:
+        """The error of ln(our loss / their loss), each at its own scale. What both get wrong cancels."""
+        fit = self.fit
+        gradient = fit.gradient(name, scale) - fit.gradient(other, other_scale)
+        variance = fit.variance(gradient) + 2 * (1 - fit.correlation) * fit.noise**2
+        pairs = self.held_out_pairs(name, other)
+        distance = max(self.distance(name, scale), self.distance(other, other_scale))
+        form_error = DIFFERENCE_FLOOR * distance * (1 if pairs else 2)
         # The errors of the two forms cancel only as far as the two scales are the same.
-        uncancelled = FLOOR * math.hypot(*np.log(np.divide(our_scale, their_scale)))
-        distance = max(self.ours.fit.distance(our_scale), self.theirs.fit.distance(their_scale))
-        return math.hypot(form_error(self.held_out, distance, floor), min(uncancelled, independent))
+        uncancelled = DIFFERENCE_FLOOR * math.hypot(*np.log(np.divide(scale, other_scale)))
+        expected = math.hypot(self._deviations * math.sqrt(variance), form_error, uncancelled)
+        errors = [(ours.error - theirs.error) / self._off_frontier[ours] for ours, theirs in pairs]
+        seen = grown_error(errors, [ours for ours, _ in pairs], distance)
+        return min(max(expected, seen), LARGEST_ERROR)
 
-    def difference(self, our_scale: Scale, their_scale: Scale) -> tuple[float, tuple[float, float]]:
-        """The difference in nats, and its interval."""
-        ours = self.ours.loss(our_scale)
-        theirs = self.theirs.loss(their_scale)
-        error = self.error(our_scale, their_scale)
-        return ours - theirs, (ours * math.exp(-error) - theirs, ours * math.exp(error) - theirs)
+    def difference_interval(
+        self, name: str, scale: Scale, other: str, other_scale: Scale
+    ) -> tuple[float, float]:
+        """Of our loss minus theirs. It holds zero just if that of theirs minus ours does."""
+        ours = self.loss(name, scale)
+        theirs = self.loss(other, other_scale)
+        half_width = math.sqrt(ours * theirs) * self.difference_error(name, scale, other, other_scale)
+        return ours - theirs - half_width, ours - theirs + half_width

@@ -1,28 +1,34 @@
 """A forecast's plots. Draw and save them within `PlotStyle.applied(parse_math=True)`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from moe_lightning.forecast.laws.families import Forecast
-from moe_lightning.forecast.laws.intervals import Predictor
-from moe_lightning.forecast.laws.law import Scale
+from moe_lightning.forecast.counts import format_about
+from moe_lightning.forecast.laws.law import Array, fresh_tokens, level_numbers
 from moe_lightning.forecast.question import Unit
-from moe_lightning.forecast.results import ForecastResults, PlanResults
-from moe_lightning.report.numbers import format_count
+from moe_lightning.forecast.results import FamilyResults, ForecastResults, FrontierPoint, PlanResults
+from moe_lightning.report.layout import Layout
 from moe_lightning.report.plot_style import BASELINE_COLOUR, LOSS_LABEL, PlotStyle
 
-MOST_LINES = 8  # in a family's panel, each for one size
-LAW_COLUMNS = 3
+MOST_LINES = 5  # in a family's panel, each for one amount of compute
+SAME_COMPUTE = 0.15
+MARKS: dict[str, dict[str, Any]] = {
+    "run": {"marker": "."},
+    "plan": {"marker": "o", "markerfacecolor": "white"},
+    "verified": {"marker": "x", "markersize": 9},
+}
 
 
-def new_figure(height: float) -> Figure:
-    return Figure(figsize=(10, height), dpi=100, layout="constrained")
+def with_laws(results: ForecastResults) -> dict[str, FamilyResults]:
+    return {name: family for name, family in results.families.items() if family.law}
 
 
 def label_of(name: str, style: PlotStyle) -> str:
@@ -30,102 +36,135 @@ def label_of(name: str, style: PlotStyle) -> str:
     return " " + style.labels[name].replace("$", r"\$")
 
 
-def draw_law(
-    axes: Axes, x: Any, scales: Sequence[Scale], predictor: Predictor, colour: Any, label: str
+def add_legend(
+    figure: Figure, layout: Layout, style: PlotStyle, names: Sequence[str], marks: Sequence[str]
 ) -> None:
-    """The law's loss at each of `scales`, in its 95% band."""
-    axes.plot(x, [predictor.loss(scale) for scale in scales], color=colour, label=label)
-    axes.set_xscale("log")
-    axes.autoscale_view()
-    low, high = np.reshape([predictor.interval(scale) for scale in scales], (-1, 2)).T
-    # A band may be far wider than all else, so it must not set the axis.
-    limits = axes.dataLim.frozen()
-    axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-    axes.dataLim.set(limits)
+    handles = [Line2D([], [], color=style.colours[name]) for name in names]
+    handles += [Line2D([], [], color="grey", linestyle="", **MARKS[mark]) for mark in marks]
+    layout.legend(figure, handles, [*(label_of(name, style) for name in names), *marks])
 
 
-def frontiers(forecast: Forecast, results: ForecastResults, style: PlotStyle) -> Figure:
+def marks_of(results: ForecastResults) -> list[str]:
+    is_shown = {"run": True, "plan": bool(results.plans), "verified": results.is_verified}
+    return [mark for mark in MARKS if is_shown[mark]]
+
+
+def frontiers(results: ForecastResults, style: PlotStyle, layout: Layout) -> Figure:
     """Each family's lowest loss for a budget, over its runs, with its plan and what the plan really gave."""
+    families = with_laws(results)
     axis_labels: dict[Unit, str] = {"flops": "training FLOPs"}
-    if all(forecast.families[name].candidates[0].seconds_per_token for name in forecast.predictors):
+    if all(family.run_seconds for family in families.values()):
         assumed = ", at the assumed rate" if results.flops_per_second else ""
         axis_labels["seconds"] = f"device seconds{assumed}"
 
-    figure = new_figure(4.2)
-    panels = figure.subplots(1, len(axis_labels), sharey=True, squeeze=False)[0]
+    figure, panels = layout.panels(len(axis_labels), 4, sharey=True)
     for axes, (unit, axis_label) in zip(panels, axis_labels.items(), strict=True):
-        for name, predictor in forecast.predictors.items():
+        axes.set(xscale="log", xlabel=axis_label)
+        for name, family in families.items():
             colour = style.colours[name]
-            frontier = forecast.frontier(name, unit)
-            axes.plot(frontier.run_costs(), predictor.fit.losses, ".", color=colour)
-            budgets = frontier.budgets()
-            scales = [frontier.plan(budget).scale for budget in budgets]
-            draw_law(axes, budgets, scales, predictor, colour, label_of(name, style))
-            if name in results.plans:
-                draw_plan(axes, results.plans[name], unit, colour)
-        axes.set_xlabel(axis_label)
-
-    first = panels[0]
-    first.plot([], [], ".", color="grey", label="run")
-    if results.plans:
-        first.plot([], [], "o", color="grey", markerfacecolor="white", label="plan")
-    if results.is_verified:
-        first.plot([], [], "x", color="grey", label="verified")
-    first.set_ylabel(LOSS_LABEL)
-    first.margins(y=0.08)
-    first.legend(frameon=False)
-    return figure
-
-
-def draw_plan(axes: Axes, plan: PlanResults, unit: Unit, colour: str) -> None:
-    cost = plan.flops if unit == "flops" else plan.seconds
-    if cost is None:
-        return
-    axes.plot(cost, plan.val_loss, "o", color=colour, markerfacecolor="white")
-    if plan.measured_val_loss:
-        axes.plot(cost, plan.measured_val_loss, "x", color=colour, markersize=9)
-
-
-def laws(forecast: Forecast, style: PlotStyle) -> Figure:
-    """A panel for each family, and in it a line for each size."""
-    columns = min(LAW_COLUMNS, len(forecast.predictors))
-    rows = math.ceil(len(forecast.predictors) / columns)
-    figure = new_figure(3.6 * rows)
-    for index, (name, predictor) in enumerate(forecast.predictors.items()):
-        axes = figure.add_subplot(rows, columns, index + 1)
-        draw_sizes(axes, predictor)
-        axes.set_title(label_of(name, style))
-        if index % columns == 0:
+            costs = [run.flops for run in family.runs] if unit == "flops" else family.run_seconds or []
+            axes.plot(costs, [run.val_loss for run in family.runs], ".", color=colour)
+            draw_frontier(axes, family.frontiers.get(unit, []), colour)
+            if family.plan and (cost := getattr(family.plan, unit)):
+                draw_plan(axes, cost, family.plan, colour)
+        axes.margins(y=0.08)
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        if axes is panels[0] or layout.is_narrow:
             axes.set_ylabel(LOSS_LABEL)
+    add_legend(figure, layout, style, list(families), marks_of(results))
     return figure
 
 
-def draw_sizes(axes: Axes, predictor: Predictor) -> None:
-    fit = predictor.fit
-    sizes = np.unique(fit.parameters)
-    shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(sizes)))
-    shade_of = dict(zip(sizes, shades, strict=True))
-    axes.scatter(fit.tokens, fit.losses, 16, [shade_of[size] for size in fit.parameters])
-    tokens = np.geomspace(fit.tokens.min(), 2 * fit.tokens.max(), 20)
-    for size in sizes[:: math.ceil(len(sizes) / MOST_LINES)]:
-        scales = [(size, count) for count in tokens]
-        draw_law(axes, tokens, scales, predictor, shade_of[size], format_count(size))
-    axes.set_xlabel("training tokens")
-    axes.tick_params(axis="x", which="minor", labelbottom=False)
-    axes.legend(title="active parameters", frameon=False, fontsize=8, title_fontsize=8)
+def draw_frontier(axes: Axes, points: Sequence[FrontierPoint], colour: str) -> None:
+    budgets = [point.budget for point in points]
+    axes.plot(budgets, [point.val_loss for point in points], color=colour)
+    low, high = np.reshape([point.interval for point in points], (-1, 2)).T
+    # A band may be far wider than all else, so it must not set the axis.
+    limits = axes.dataLim.frozen()
+    axes.fill_between(budgets, low, high, color=colour, alpha=0.15, linewidth=0)
+    axes.dataLim.set(limits)
 
 
-def backtests(forecast: Forecast, style: PlotStyle) -> Figure:
-    figure = new_figure(3.2)
-    axes = figure.subplots()
+def draw_plan(axes: Axes, x: float, plan: PlanResults, colour: str) -> None:
+    axes.plot(x, plan.val_loss, color=colour, **MARKS["plan"])
+    if plan.measured_val_loss:
+        axes.plot(x, plan.measured_val_loss, color=colour, **MARKS["verified"])
+
+
+def best_sizes(results: ForecastResults, style: PlotStyle, layout: Layout) -> Figure:
+    """A panel for each family, and in it the valley of the loss at each amount of compute."""
+    families = with_laws(results)
+    figure, panels = layout.panels(len(families), 3.6, sharey=True)
+    for index, (axes, (name, family)) in enumerate(zip(panels, families.items(), strict=True)):
+        draw_valleys(axes, family)
+        axes.set(
+            xscale="log", xlabel="active parameters", title=layout.wrap(label_of(name, style), len(panels))
+        )
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: format_about(count)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.margins(x=0.2)
+        if index % layout.columns == 0:
+            axes.set_ylabel(LOSS_LABEL)
+    add_legend(figure, layout, style, [], marks_of(results))
+    return figure
+
+
+def draw_valleys(axes: Axes, family: FamilyResults) -> None:
+    """Each line spans the ratios of tokens to parameters that were tried."""
+    assert family.law is not None
+    sizes, tokens, losses, flops = np.array(
+        [(run.active_parameters, run.tokens, run.val_loss, run.flops) for run in family.runs]
+    ).T
+    shade = LogNorm(flops.min() / 1.01, flops.max() * 1.5)
+    colours = matplotlib.colormaps["viridis"]
+    axes.scatter(sizes, losses, 16, colours(shade(flops)))
+
+    known = dict(zip(sizes, flops / tokens, strict=True))  # the FLOPs of a token, by size
+    lines = {amount: colours(shade(amount)) for amount in amounts_of_compute(flops)}
+    if plan := family.plan:
+        known[plan.active_parameters] = plan.flops / plan.tokens
+        lines[plan.flops] = matplotlib.colors.to_rgba("grey")
+        draw_plan(axes, plan.active_parameters, plan, "grey")
+    ln_sizes, ln_flops = np.log(sorted(known.items())).T
+    grid = np.geomspace(min(known) / 30, max(known) * 30, 400)
+    flops_per_token = grid * np.exp(np.interp(np.log(grid), ln_sizes, ln_flops - ln_sizes))
+    ratios = tokens / sizes
+    for amount, colour in lines.items():
+        bought = amount / flops_per_token
+        tried = (bought / grid >= ratios.min() / 1.2) & (bought / grid <= ratios.max() * 1.2)
+        loss = family.law.loss(grid[tried], fresh_tokens(bought[tried], family.corpus_tokens))
+        axes.plot(grid[tried], loss, color=colour, linewidth=1)
+        if tried.any():
+            place = (grid[tried][-1], loss[-1])
+            axes.annotate(
+                f"{amount:.1e}".replace("e+", "e"), place, (3, 0), textcoords="offset points", size=9
+            )
+
+
+def amounts_of_compute(flops: Array) -> list[float]:
+    """A climb's stages, or else amounts that span the runs."""
+    levels = np.array(level_numbers(flops.tolist(), SAME_COMPUTE))
+    if levels.max() < MOST_LINES:
+        return [float(flops[levels == level].mean()) for level in range(levels.max() + 1)]
+    return np.geomspace(flops.min(), flops.max(), MOST_LINES).tolist()
+
+
+def errors(results: ForecastResults, style: PlotStyle, layout: Layout) -> Figure:
+    families = with_laws(results)
+    figure, (axes,) = layout.panels(1, 3.2)
     axes.axhline(0, color=BASELINE_COLOUR, linewidth=1)
-    for name, predictor in forecast.predictors.items():
+    for name, family in families.items():
+        assert family.law is not None
         colour = style.colours[name]
-        axes.plot(predictor.fit.flops, 100 * np.expm1(predictor.fit.residuals), ".", color=colour, alpha=0.5)
-        flops = [each.run.flops for each in predictor.held_out]
-        percent = [100 * math.expm1(each.error) for each in predictor.held_out]
-        axes.plot(flops, percent, "D", color=colour, label=label_of(name, style))
-    axes.set(xscale="log", xlabel="training FLOPs", ylabel="law minus run (%)")
-    axes.set_title("Diamonds: held-out runs, predicted from the smaller ones. Dots: the law of all runs")
-    figure.legend(loc="outside right center", frameon=False)
+        sizes, tokens, losses, flops = np.array(
+            [(run.active_parameters, run.tokens, run.val_loss, run.flops) for run in family.runs]
+        ).T
+        fitted = family.law.loss(sizes, fresh_tokens(tokens, family.corpus_tokens))
+        axes.plot(flops, 100 * (fitted / losses - 1), ".", color=colour, alpha=0.5)
+        held_out = family.backtest.runs if family.backtest else []
+        percent = [100 * (run.predicted / run.val_loss - 1) for run in held_out]
+        axes.plot([run.flops for run in held_out], percent, "D", color=colour)
+    axes.set(xscale="log", xlabel="training FLOPs", ylabel="error of the law (%)")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    add_legend(figure, layout, style, list(families), [])
     return figure

@@ -1,40 +1,27 @@
-"""A forecast as sections of a report."""
+"""A forecast's tables, as sections of a report. `answer.py` has its verdict."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from moe_lightning.forecast.laws.frontier import MAX_COMPUTE_RATIO
-from moe_lightning.forecast.question import Unit
+from moe_lightning.forecast.counts import format_about
+from moe_lightning.forecast.laws.frontier import NEARLY_BEST
+from moe_lightning.forecast.reporting.answer import format_budget, format_range
 from moe_lightning.forecast.results import (
-    AgainstBaseline,
     ForecastResults,
     LadderCost,
-    LadderNeeded,
+    PlanResults,
     PredictedDifference,
     Prediction,
 )
-from moe_lightning.report.caveats import caveat_sections
-from moe_lightning.report.numbers import (
-    format_count,
-    format_duration,
-    format_interval,
-    format_optional,
-    format_ratio,
-)
+from moe_lightning.report.numbers import format_duration, format_interval, format_optional, format_ratio
 from moe_lightning.report.sections import Section, make_table
-from moe_lightning.report.verdicts import state_difference, state_verdict, why_no_verdict_on_time
-from moe_lightning.study.results import FillingSize
 
 SHOWN_DIFFERENCES = 4  # of a backtest, in one sentence
+SHOWN_RUNS = 4  # of each family's backtest
 
 
-def format_cost(flops: float | None, seconds: float | None) -> str:
-    """The time if that is known, and otherwise the FLOPs."""
-    return format_duration(seconds) if seconds else f"{flops:.3g} FLOPs"
-
-
-def format_budget(budget: Mapping[Unit, float]) -> str:
-    return format_cost(budget.get("flops"), budget.get("seconds"))
+def format_count(count: float) -> str:
+    return format_about(count, digits=3)
 
 
 def time_cell(seconds: float | None) -> str | None:
@@ -47,29 +34,36 @@ def ladder_section(cost: LadderCost) -> Section:
         {
             "family": rung.family,
             "width": str(rung.width),
+            "layers": format_optional(rung.layers, "{}"),
             "active": format_count(rung.active_parameters),
             "total": format_count(rung.total_parameters),
             "tokens": format_count(rung.tokens),
             "batch": str(rung.batch_size),
-            "FLOPs": f"{rung.flops:.3g}",
+            "FLOPs": f"{rung.flops:.2g}",
             "time": time_cell(rung.seconds),
         }
         for rung in cost.rungs
     ]
     tuning = f", {cost.tuning_runs} of them for tuning" if cost.tuning_runs else ""
     time = f", or about {format_duration(cost.seconds)} of one device" if cost.seconds else ""
-    share = f" That is {cost.share_of_budget:.2g} times the budget." if cost.share_of_budget else ""
+    share = f" That is {cost.share_of_budget:.0%} of the budget." if cost.share_of_budget else ""
     points = [
         f"{cost.runs} runs{tuning}, of which {cost.runs_left} are left.",
         f"In all {cost.flops:.3g} FLOPs{time}.{share}",
     ]
-    if cost.ladder_needed:
-        points.append(no_plan_sentence("any family", cost.ladder_needed))
+    if cost.stages:
+        most = f", up to {cost.most_share_of_budget:.0%} of the budget" if cost.most_share_of_budget else ""
+        points.append(
+            f"It climbs in {len(cost.stages)} stages. Each moves to the widths that the runs before it found "
+            f"best, and may add runs{most}."
+        )
     return Section("Ladder", table=make_table(rows), points=points)
 
 
 def detail_sections(results: ForecastResults) -> list[Section]:
     sections = [laws(results)]
+    if any(family.backtest for family in results.families.values()):
+        sections.append(backtest(results))
     if results.predictions:
         sections.append(predictions(results.predictions))
     if results.plans:
@@ -79,48 +73,64 @@ def detail_sections(results: ForecastResults) -> list[Section]:
     return sections
 
 
-def conclusion_sections(results: ForecastResults) -> list[Section]:
-    caveats = caveat_sections(results.caveats, highlighted=True)
-    return [verdict_section(results), *caveats] if results.budget else caveats
-
-
 def laws(results: ForecastResults) -> Section:
+    rows = [
+        {
+            "family": name,
+            "runs": str(len(family.runs)),
+            "E": f"{law.E:.4g}",
+            "A": f"{law.A:.4g}",
+            "α": f"{law.alpha:.4g}",
+            "B": f"{law.B:.4g}",
+            "β": f"{law.beta:.4g}",
+            "k": f"{law.k:.4g}",
+            "scatter": f"{family.fit_error:.1%}",
+        }
+        for name, family in results.families.items()
+        if (law := family.law)
+    ]
+    note = "Loss = E + (A/N^α + B/D^β)^k, for N active parameters and D tokens."
+    return Section("Laws", table=make_table(rows), note=note)
+
+
+def backtest(results: ForecastResults) -> Section:
     rows = []
+    points = []
     for name, family in results.families.items():
-        if family.law is None:
+        if (tested := family.backtest) is None:
             continue
-        backtest = family.backtest
-        rows.append(
+        shown = sorted(tested.runs, key=lambda run: (float(f"{run.flops:.2g}"), run.active_parameters))[
+            -SHOWN_RUNS:
+        ]
+        rows += [
             {
                 "family": name,
-                "runs": str(len(family.runs)),
-                "E": f"{family.law.E:.4g}",
-                "A": f"{family.law.A:.4g}",
-                "α": f"{family.law.alpha:.4g}",
-                "B": f"{family.law.B:.4g}",
-                "β": f"{family.law.beta:.4g}",
-                "scatter": f"{family.fit_error:.2%}",
-                "backtest over": f"{backtest.compute_ratio:.1f}×" if backtest else None,
-                "mean error": f"{backtest.mean_error:.2%}" if backtest else None,
-                "worst": f"{backtest.worst_error:.2%}" if backtest else None,
+                "active": format_count(run.active_parameters),
+                "tokens": format_count(run.tokens),
+                "FLOPs": f"{run.flops:.2g}",
+                "forecast": f"{run.predicted:.3f}",
+                "measured": f"{run.val_loss:.3f}",
+                "error": f"{run.predicted / run.val_loss - 1:+.1%}",
             }
+            for run in shown
+        ]
+        points.append(
+            f"{name}: {len(tested.runs)} run(s) at a reach of up to {tested.compute_ratio:.1f}×, with an "
+            f"error of {tested.mean_error:.1%} in the mean and {tested.worst_error:.1%} at worst."
         )
-    points = [
-        backtest_sentence(name, results.baseline, against.backtest.runs)
-        for name, against in results.comparisons.items()
-        if against.backtest
-    ]
-    note = (
-        "Loss = E + A/N^α + B/D^β, for N active parameters and D tokens. The backtest fits without the "
-        "largest runs, and predicts them."
-    )
-    return Section("Laws", table=make_table(rows), points=points, note=note)
+    for name, against in results.comparisons.items():
+        if against.backtest:
+            points.append(backtest_sentence(name, results.baseline, against.backtest.runs))
+    note = "The largest runs, as a law that was fitted without them forecasts them."
+    if results.ladder and results.ladder.stages:
+        note = "Each of these forecasts was written down before its stage trained."
+    return Section("Backtest", table=make_table(rows), points=points, note=note)
 
 
 def backtest_sentence(name: str, baseline: str, runs: Sequence[PredictedDifference]) -> str:
     largest_first = sorted(runs, key=lambda run: (-run.active_parameters * run.tokens, run.tokens))
     shown = [
-        f"{run.predicted:+.4f} for a true {run.difference:+.4f}" for run in largest_first[:SHOWN_DIFFERENCES]
+        f"{run.predicted:+.3f} for a true {run.difference:+.3f}" for run in largest_first[:SHOWN_DIFFERENCES]
     ]
     part = f", the largest {len(shown)} of {len(runs)}" if len(shown) < len(runs) else ""
     return f"{name} minus {baseline} in the backtest{part}: {'; '.join(shown)}."
@@ -132,13 +142,19 @@ def predictions(predicted: Sequence[Prediction]) -> Section:
             "family": prediction.family,
             "active": format_count(prediction.active_parameters),
             "tokens": format_count(prediction.tokens),
-            "of the largest run": f"{format_ratio(prediction.compute_ratio)}×",
-            "loss": f"{prediction.val_loss:.4f}",
-            "95% interval": format_interval(prediction.interval),
+            "reach": f"{format_ratio(prediction.compute_ratio)}×",
+            "loss": f"{prediction.val_loss:.3f}",
+            "95% interval": format_interval(prediction.interval, ".3f"),
         }
         for prediction in predicted
     ]
     return Section("Predictions", table=make_table(rows))
+
+
+def nearly_best(plan: PlanResults) -> str | None:
+    if plan.width_range:
+        return f"width {format_range(map(str, plan.width_range))}"
+    return format_range(map(format_about, plan.parameter_range)) if plan.parameter_range else None
 
 
 def plans(results: ForecastResults) -> Section:
@@ -147,13 +163,15 @@ def plans(results: ForecastResults) -> Section:
         {
             "family": name,
             "width": str(plan.width) if plan.width else None,
+            "layers": format_optional(plan.layers, "{}"),
             "active": format_count(plan.active_parameters),
+            f"within {NEARLY_BEST:.0%}": nearly_best(plan),
             "total": format_count(plan.total_parameters) if plan.total_parameters else None,
             "tokens": format_count(plan.tokens),
             "time": time_cell(plan.seconds),
-            "of the largest run": f"{format_ratio(plan.compute_ratio)}×",
-            "loss": f"{plan.val_loss:.4f}",
-            "95% interval": format_interval(plan.interval),
+            "reach": f"{format_ratio(plan.compute_ratio)}×",
+            "loss": f"{plan.val_loss:.3f}",
+            "95% interval": format_interval(plan.interval, ".3f"),
         }
         for name, plan in results.plans.items()
     ]
@@ -175,10 +193,10 @@ def verification(results: ForecastResults) -> Section:
     rows = [
         {
             "family": name,
-            "forecast": f"{plan.val_loss:.4f}",
-            "95% interval": format_interval(plan.interval),
-            "measured": format_optional(plan.measured_val_loss, "{:.4f}") or "diverged",
-            "error": format_optional(plan.error, "{:+.2%}"),
+            "forecast": f"{plan.val_loss:.3f}",
+            "95% interval": format_interval(plan.interval, ".3f"),
+            "measured": format_optional(plan.measured_val_loss, "{:.3f}") or "diverged",
+            "error": format_optional(plan.error, "{:+.1%}"),
             "inside": "yes" if plan.is_inside else "no",
             "took": time_cell(plan.measured_seconds),
         }
@@ -195,7 +213,7 @@ def verification(results: ForecastResults) -> Section:
         )
         if against.measured_leverage:
             sentence += (
-                f" That is a leverage of {against.measured_leverage:.2f}, "
+                f" That is a leverage of {against.measured_leverage:.1f}, "
                 f"if {baseline}'s plan was its best size."
             )
         points.append(sentence)
@@ -204,75 +222,3 @@ def verification(results: ForecastResults) -> Section:
         forecast = "as forecast" if is_as_forecast else f"and the forecast was {results.lowest}"
         points.append(f"The lowest loss is that of {results.measured_lowest}, {forecast}.")
     return Section("Verification", table=make_table(rows), points=points)
-
-
-def verdict_section(results: ForecastResults) -> Section:
-    points = []
-    for name, family in results.families.items():
-        if family.ladder_needed:
-            points.append(no_plan_sentence(name, family.ladder_needed))
-    for name, against in results.comparisons.items():
-        if against.verdict:
-            points.append(comparison(results, name, against))
-    with_laws = [family for family in results.families.values() if family.law]
-    if idle := results.launch_bound:
-        points.append(no_verdict_on_time(idle))
-    elif len(with_laws) > 2 and results.winner:
-        points.append(f"{results.winner} wins against every other family.")
-    elif len(with_laws) > 2 and results.lowest:
-        points.append(
-            f"{results.lowest} has the lowest forecast, but cannot be told from every other family."
-        )
-    if not points:
-        points.append("There is no verdict. It needs a plan for the baseline, and one for another family.")
-    return Section("Verdict", points=points, highlighted=True)
-
-
-def no_verdict_on_time(idle: Mapping[str, FillingSize]) -> str:
-    batch_size = max(size.batch_size for size in idle.values())
-    width = max(size.width for size in idle.values())
-    reason = why_no_verdict_on_time(idle, batch_size, width)
-    return f"No verdict on time. {reason} Raise the budget or --data.batch_size, or give the budget in FLOPs."
-
-
-def comparison(results: ForecastResults, name: str, against: AgainstBaseline) -> str:
-    assert results.budget and against.verdict and against.interval and against.leverage_interval
-    assert against.difference is not None
-    (unit,) = results.budget
-    measure = "FLOPs"
-    if unit == "seconds":
-        measure = "assumed time" if results.flops_per_second else "time"
-    low, high = map(format_leverage, against.leverage_interval)
-    crossing = "The laws do not cross within their reach."
-    if against.crossing:
-        crossing = (
-            f"The laws cross at {format_budget({unit: against.crossing})}, "
-            f"above which {against.lower_above_crossing} has the lower loss."
-        )
-    return (
-        f"{state_verdict(against.verdict, name, results.baseline)}: "
-        f"{state_difference(against.difference, against.interval)}. "
-        f"Its leverage in {measure} over the best {results.baseline} model is "
-        f"{format_leverage(against.leverage)} ({low} to {high}). {crossing}"
-    )
-
-
-def format_leverage(leverage: float | None) -> str:
-    return f"{leverage:.2f}" if leverage else "beyond the ladder's reach"
-
-
-def no_plan_sentence(name: str, needed: LadderNeeded) -> str:
-    sizes = ", ".join(map(format_count, needed.active_parameters))
-    tokens = ", ".join(map(format_count, needed.tokens))
-    runs = needed.flags or f"{sizes} parameters, each on {tokens} tokens"
-    sentence = (
-        f"No plan for {name}: the budget is {format_ratio(needed.compute_ratio)} times its largest run, "
-        f"and the limit is {MAX_COMPUTE_RATIO}. "
-        f"This ladder would serve, for {format_cost(needed.flops, needed.seconds)}: {runs}."
-    )
-    if needed.passes and needed.passes > 1:
-        sentence += (
-            f" Its longest runs would make {format_ratio(needed.passes)} passes over the data, "
-            "so give it more data."
-        )
-    return sentence

@@ -4,6 +4,7 @@ Each function takes plain data of any version, and returns that of the current o
 file lacks gets its default, so a setting whose default changes needs a line in `runs._stored_config`.
 """
 
+from moe_lightning.runs.migrate.forecasts import FORECAST_VERSION, forecast
 from moe_lightning.runs.migrate.runs import (
     CHECKPOINT_VERSION,
     RUN_FOLDER_VERSION,
@@ -24,12 +25,14 @@ from moe_lightning.runs.migrate.studies import (
 
 __all__ = [
     "CHECKPOINT_VERSION",
+    "FORECAST_VERSION",
     "RUN_FOLDER_VERSION",
     "STUDY_MANIFEST_VERSION",
     "STUDY_RESULTS_VERSION",
     "LaterFormat",
     "checkpoint",
     "config_file",
+    "forecast",
     "record_of_folder",
     "study_folder",
     "study_manifest",
