@@ -15,6 +15,7 @@ from moe_lightning.forecast.ladder.runs import Ladder
 from moe_lightning.forecast.laws.coefficients import SLOPE
 from moe_lightning.forecast.laws.families import Forecast
 from moe_lightning.forecast.laws.frontier import ANY_RATIO, MAX_COMPUTE_RATIO, NEARLY_BEST
+from moe_lightning.forecast.laws.intervals import SMALL_MODELS
 from moe_lightning.forecast.laws.law import fresh_tokens
 from moe_lightning.forecast.results import Prediction
 from moe_lightning.forecast.table import TableRow
@@ -176,6 +177,17 @@ def missing_or_poor_backtest(evidence: Evidence) -> Iterator[Caveat]:
             )
         elif abs(worst) > POOR_BACKTEST:
             yield Caveat(f"In its backtest, {name}'s law had an error of {worst:+.1%}.")
+
+
+@of_forecast
+def very_small_models(evidence: Evidence) -> Iterator[Caveat]:
+    forecast = evidence.forecast
+    limit = SMALL_MODELS[0]
+    if (forecast.plans or evidence.predictions) and forecast.fit.parameters.max() < limit:
+        yield Caveat(
+            f"All runs have under {format_about(limit)} parameters. Such models can improve faster than any "
+            "smaller run shows, so the real loss may lie below the interval."
+        )
 
 
 @of_forecast

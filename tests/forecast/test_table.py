@@ -71,13 +71,15 @@ def test_the_verb_predicts_plans_and_keeps_names_as_text(tmp_path, capsys):
     cli.run(["forecast", *flags, "--budget=4e12", "--json"])
     found = json.loads(capsys.readouterr().out)
 
-    losses = [each["val_loss"] for each in found["predictions"]]
-    assert losses == pytest.approx([DENSE.loss(2e5, 5e6), MOE.loss(1e7, 1e9)], rel=0.03)
+    near, far = found["predictions"]
+    assert near["val_loss"] == pytest.approx(DENSE.loss(2e5, 5e6), rel=0.015)
+    assert far["interval"][0] < MOE.loss(1e7, 1e9) < far["interval"][1]
     assert found["baseline"] == "Dense" and found["lowest"] == name
     assert found["families"][name]["backtest"]["worst_error"] < 0.01
     assert found["families"]["few"]["law"] is None and found["winner"] == name
     said = " ".join(found["caveats"])
     assert "Left out 1 run" in said and "few has no law" in said and "has been checked: row 2." in said
+    assert "under 1M parameters" in said
     page = (tmp_path / "forecast.html").read_text()
     assert "<script>" not in page and "=&lt;script&gt;" in page
     assert page.count('src="data:image/png') == page.count("src=") == 3
