@@ -1,5 +1,6 @@
 """The answer to "Is the router just a hash?" in words, for the page and the terminal alike."""
 
+import math
 from collections.abc import Iterable
 
 from moe_lightning.analysis.results import Analysis, ByToken, Figure, Increase
@@ -49,17 +50,18 @@ def _verdict(found: ByToken, shuffling: float | None) -> str:
     change = f"a fixed table on the token changes the loss by {_with_interval(found.increase)}"
     if low is None or high is None:
         return f"Cannot tell from one window: {change}."
-    is_small = shuffling is not None and high <= (1 - NEARLY_ALL) * shuffling
+    small = -math.inf if shuffling is None else (1 - NEARLY_ALL) * shuffling
     if high < 0:
         return f"The routers do worse: {change}."
-    if is_small:
+    if high <= small:
         return f"Nearly: {change}."
     if low <= 0:
         return f"Cannot tell from this text: {change}."
+    word = "Not quite" if found.increase.mean <= small else "No"
     if (found.increase_but_first_and_unseen.interval[0] or 0) <= 0:
         unseen = ", and to tokens that the table has not seen" if found.unseen_tokens else ""
-        return f"No: {change}. But that may all be due to the first token of each window{unseen}."
-    return f"No: {change}."
+        return f"{word}: {change}. But that may all be due to the first token of each window{unseen}."
+    return f"{word}: {change}."
 
 
 def _with_interval(increase: Increase) -> str:
