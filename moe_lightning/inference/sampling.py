@@ -40,6 +40,7 @@ class SamplingSettings:
 class Prompt(NamedTuple):
     text: str
     ids: list[int]
+    first_ids: Sequence[int] = ()  # if there are any, the continuation begins with one of them
 
 
 def encode_prompts(tokenizer: Tokenizer, settings: SamplingSettings) -> list[Prompt]:
@@ -51,8 +52,31 @@ def encode_prompts(tokenizer: Tokenizer, settings: SamplingSettings) -> list[Pro
             if tokenizer.eot_id is None:
                 raise UserError("this run has no end-of-text token to start from. Give it a --prompt")
             ids = [tokenizer.eot_id]
-        prompts += [Prompt(text, ids)] * settings.num_samples
+        prompt = Prompt(text, ids)
+        if not settings.chat and settings.max_new_tokens > 0:
+            prompt = _leave_last_space_to_the_model(tokenizer, prompt)
+        prompts += [prompt] * settings.num_samples
     return prompts
+
+
+def _leave_last_space_to_the_model(tokenizer: Tokenizer, prompt: Prompt) -> Prompt:
+    """A subword begins with the space before it, so after a space of its own no usual word can follow.
+
+    The prompt therefore ends before its last space, and the first new token must begin with one.
+    """
+    text = prompt.text.removesuffix(" ")
+    if text in ("", prompt.text):
+        return prompt
+    ids = tokenizer.encode(text)
+    last = ids[-1:]  # some tokenizers drop the space of a token that is decoded alone
+    with_space = tokenizer.decode(last) + " "
+    first_ids = [
+        token
+        for token in range(tokenizer.vocab_size)
+        if tokenizer.decode([*last, token]).startswith(with_space)
+    ]
+    has_subwords = len(first_ids) > 1
+    return Prompt(text, ids, first_ids) if ids and has_subwords else prompt
 
 
 def was_masked(checkpoint: Checkpoint) -> bool:
@@ -86,7 +110,8 @@ def sample(
         rests = continue_ids(rows, settings.max_new_tokens - 1, seed=settings.seed + 1)
         continuations = [first + rest if first else [] for first, rest in zip(firsts, rests, strict=True)]
     else:
-        continuations = continue_ids(rows, settings.max_new_tokens, seed=settings.seed)
+        first_ids = [prompt.first_ids for prompt in prompts]
+        continuations = continue_ids(rows, settings.max_new_tokens, seed=settings.seed, first_ids=first_ids)
     samples = []
     for prompt, new_ids in zip(prompts, continuations, strict=True):
         written = _decode_after(tokenizer, prompt, new_ids)

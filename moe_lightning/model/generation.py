@@ -32,6 +32,14 @@ def sample(
     return torch.multinomial(probs, 1, generator=generator)[:, 0]
 
 
+def keep_only(logits: Tensor, allowed_ids: Sequence[Sequence[int]]) -> Tensor:
+    """Rules out the other ids of each row of [batch, vocab]. A row with an empty list keeps all."""
+    is_allowed = torch.zeros(logits.shape, dtype=torch.bool)
+    for row, ids in zip(is_allowed, allowed_ids, strict=True):
+        row[list(ids) or slice(None)] = True
+    return logits.masked_fill(~is_allowed.to(logits.device), -torch.inf)
+
+
 @contextmanager
 def evaluating(model: CausalLM) -> Iterator[None]:
     was_training = model.training
@@ -79,10 +87,12 @@ def generate(
     stop_id: int | Sequence[int] | None = None,
     vocab_size: int | None = None,
     use_cache: bool = True,
+    first_ids: Sequence[Sequence[int]] = (),
 ) -> list[list[int]]:
     """The new tokens for each prompt, ending before `stop_id`, which may be a list of ids.
 
-    Only the first `vocab_size` ids are sampled.
+    Only the first `vocab_size` ids are sampled. `first_ids` lists, for each prompt, the ids that its
+    continuation may begin with. An empty list allows all.
 
     Past the context the model reads a sliding window of the latest tokens. Every key in it depended on
     tokens that have now left, so from there on each step recomputes the window.
@@ -127,6 +137,8 @@ def generate(
                 positions = window_positions[:, first_uncached - window_start :]
             hidden = model(tokens[:, first_uncached:end], mask, positions, cache=cache, logits=False).hidden
             logits = model.project(hidden[:, -1])[:, :vocab_size]
+            if end == start and any(first_ids):
+                logits = keep_only(logits, first_ids)
             tokens[:, end] = sample(logits, temperature, top_k, top_p, generator)
             for each in stop_ids:
                 stopped |= tokens[:, end] == each
