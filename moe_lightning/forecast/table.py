@@ -173,6 +173,7 @@ def families_of(rows: Sequence[TableRow], flops_per_second: float | None = None)
             if row.val_loss is not None:
                 flops = FLOPS_PER_PARAMETER * row.active_parameters * row.tokens
                 runs.append(FinishedRun(row.active_parameters, row.tokens, row.val_loss, flops))
+        runs = list(dict.fromkeys(runs))  # a row that is listed twice is one run
         families.append(
             FamilyRuns(name, runs, candidates_around(own_rows), seconds if flops_per_second else None)
         )

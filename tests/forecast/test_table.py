@@ -5,7 +5,7 @@ import pytest
 
 from moe_lightning import cli
 from moe_lightning.errors import UserError
-from moe_lightning.forecast.table import read_table
+from moe_lightning.forecast.table import families_of, read_table
 from tests.forecast.laws import DENSE, MOE, ladder, table
 
 HEADER = "family,active_parameters,tokens,val_loss\n"
@@ -62,6 +62,11 @@ def test_a_studys_tuning_runs_are_left_out(tmp_path):
     assert [(row.family, row.val_loss) for row in rows] == [("2024", 1.5)]
 
 
+def test_a_row_that_is_listed_twice_is_one_run_and_another_seed_is_not(tmp_path):
+    (family,) = families_of(read(tmp_path, f"{HEADER}moe,1e5,1e6,3.5\nmoe,1e5,1e6,3.6\nmoe,1e5,1e6,3.5\n"))
+    assert [run.val_loss for run in family.runs] == [3.5, 3.6]
+
+
 def test_the_verb_predicts_plans_and_keeps_names_as_text(tmp_path, capsys):
     name = "=<script>$^$"
     runs = table({f"'{name}": ladder(MOE), "Dense": ladder(DENSE), "few": ladder(DENSE)[:4]})
@@ -84,7 +89,7 @@ def test_the_verb_predicts_plans_and_keeps_names_as_text(tmp_path, capsys):
     assert "<script>" not in page and "=&lt;script&gt;" in page
     assert page.count('src="data:image/png') == page.count("src=") == 3
     assert page.index("expect a loss of") < page.index("<table")
-    for term in ("family", "leverage", "reach", "scatter"):
+    for term in ("family", "leverage", "reach", "scatter", "FLOPs"):
         assert f"<dt>{term}:</dt>" in page
 
 

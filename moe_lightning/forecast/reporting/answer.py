@@ -53,9 +53,7 @@ def verdict_section(results: ForecastResults) -> Section:
     elif len(with_laws) > 2 and results.winner:
         points.append(f"{results.winner} wins against every other family.")
     elif len(with_laws) > 2 and results.lowest:
-        points.append(
-            f"{results.lowest} has the lowest forecast, but cannot be told from every other family."
-        )
+        points.append(f"{results.lowest} has the lowest forecast, but at least one other may be as good.")
     if not points and len(results.families) > 1:
         points.append("There is no verdict. It needs a plan for the baseline, and one for another family.")
     return Section(

@@ -12,6 +12,7 @@ GLOSSARY = [
         "The budget that the baseline's best model needs for the same loss, over the budget given. "
         "2 means twice as much.",
     ),
+    Term("FLOPs", "The arithmetic that training takes, in floating-point operations."),
     Term("ladder", "The small runs from which the forecast is made."),
     Term("reach", "A run's FLOPs over those of the largest run that its forecast rests on."),
     Term("law", "A formula for the loss by size and tokens, which is fitted to a family's runs."),
