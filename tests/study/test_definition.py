@@ -14,6 +14,8 @@ from moe_lightning.study.design.request import read_request
 from moe_lightning.study.design.resolving import StudyResolver
 from moe_lightning.study.judging.outline import outline_study
 
+OF_ANOTHER_SIZE = ("two_layers", "width_96", "dense_stem")  # in speedrun_ideas, whose table gives their FLOPs
+
 
 def resolver(*argv):
     return StudyResolver(read_request(read_arguments(list(map(str, argv)), studies=True)))
@@ -30,8 +32,8 @@ def test_a_shipped_study_is_found_by_name_and_its_arms_match(path, base_config, 
     study = resolved("--config", path.stem, "--data.source", text, "--data.val_split=null")
     assert len(study.seeds) >= 3
     assert len({str(arm.config) for arm in study.arms}) == len(study.arms)
-    arms = outline_study(study).arms.values()
-    assert all(abs(arm.match.off_by) < 0.05 or arm.equal_flops for arm in arms)
+    for name, arm in outline_study(study).arms.items():
+        assert abs(arm.match.off_by) < 0.05 or arm.equal_flops or name in OF_ANOTHER_SIZE
 
 
 def test_flags_win_over_the_study_file_and_an_arm_over_both(write_study, tmp_path):
