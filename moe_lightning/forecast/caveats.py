@@ -186,7 +186,7 @@ def very_small_models(evidence: Evidence) -> Iterator[Caveat]:
     if (forecast.plans or evidence.predictions) and forecast.fit.parameters.max() < limit:
         yield Caveat(
             f"All runs have under {format_about(limit)} parameters. Such models can improve faster than any "
-            "smaller run shows, so the real loss may lie below the interval."
+            "smaller run shows, so a loss's interval reaches further down than up."
         )
 
 

@@ -10,7 +10,7 @@ from moe_lightning.forecast.laws.fitting import LawFit
 from moe_lightning.forecast.laws.intervals import FLOOR
 from moe_lightning.forecast.laws.law import FinishedRun, Law, fresh_tokens, why_too_few
 from moe_lightning.forecast.question import Question
-from tests.forecast.laws import CHINCHILLA, DENSE, MOE, ladder
+from tests.forecast.laws import CHINCHILLA, DENSE, MOE, forecast_of_table, ladder
 
 FAR = 2.4e5, 8e6  # 12 times the ladder's largest run
 
@@ -114,3 +114,17 @@ def test_repeated_tokens_count_for_less():
     assert worth == pytest.approx([50, 100, 372.6, 1640], rel=1e-3)
     runs = {"x": ladder(DENSE)}
     assert LawFit(runs, {"x": 2_000_000}).loss("x", *FAR) > 1.002 * LawFit(runs, {}).loss("x", *FAR)
+
+
+@pytest.mark.parametrize("size, is_lopsided", [(1, True), (1000, False)])
+def test_only_very_small_models_may_end_a_tenth_below_their_forecast(size, is_lopsided):
+    runs = [
+        FinishedRun(size * run.active_parameters, size * run.tokens, run.val_loss, size**2 * run.flops)
+        for run in ladder(DENSE)
+    ]
+    predictor = forecast_of_table({"dense": runs}, 1e13 * size**2).predictor
+    scale = 8e4 * size * 10**0.5, 2e6 * size * 10**0.5  # ten times the largest run
+    loss = predictor.loss("dense", scale)
+    low, high = predictor.interval("dense", scale)
+    assert (low < 0.9 * loss) == is_lopsided
+    assert high < 1.07 * loss

@@ -23,6 +23,7 @@ DIFFERENCE_FLOOR = 0.006
 # This least error for each e-fold holds up to the first number of parameters, and ends at the second.
 SMALL_MODEL_FLOOR = 0.027
 SMALL_MODELS = 1e6, 1e7
+SMALL_MODEL_GAIN = 2  # such an ability only lowers the loss, so below a forecast the floor counts this often
 LARGEST_ERROR = 10.0  # keeps the ends of an interval finite
 BACKTEST_STEPS = 9, 2.9, 1.9, 1.001  # runs within this factor of the largest's FLOPs are held out
 LEAST_KEPT_SHARE = 0.5
@@ -148,7 +149,8 @@ class Predictor:
     def interval(self, name: str, scale: Scale) -> tuple[float, float]:
         loss = self.loss(name, scale)
         error = self.error(name, scale)
-        return loss * math.exp(-error), loss * math.exp(error)
+        error_below = max(error, SMALL_MODEL_GAIN * self._least_error * self.distance(name, scale))
+        return loss * math.exp(-error_below), loss * math.exp(error)
 
     def held_out_pairs(self, name: str, other: str) -> list[tuple[HeldOutRun, HeldOutRun]]:
         if (name, other) not in self._pairs:
