@@ -81,7 +81,7 @@ def report(rows: Sequence[Row]) -> None:
     for score in scores(rows):
         print(
             f"{score.corpus}, {score.family}, {score.target.flops / LAST_STAGE:.0f} times the last stage: "
-            f"{score.forecast:.3f} ±{score.half_width:.1%} for {score.target.val_loss:.3f}, "
+            f"{score.forecast:.3f} (up to +{score.half_width:.1%}) for {score.target.val_loss:.3f}, "
             f"an error of {score.error:+.1%}"
         )
     keys = ("corpus", "family", "stage", "width")
