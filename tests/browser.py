@@ -1,6 +1,6 @@
 """A headless browser for the tests of pages, and what it takes for a page to be readable.
 
-A folder's conftest.py imports the two fixtures.
+A folder's conftest.py imports the fixtures that it needs.
 """
 
 import base64
@@ -44,14 +44,19 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
 
 
+def note_troubles(page, troubles):
+    """Add to `troubles` each error of the page, and all that it loads besides itself."""
+    page.on("pageerror", troubles.append)
+    page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
+    page.on("request", lambda request: request.is_navigation_request() or troubles.append(request.url))
+
+
 @pytest.fixture
 def open_page(browser):
     """`open_page(path, width)` shows a file, which must raise no error and load nothing but itself."""
     troubles = []
     page = browser.new_page()
-    page.on("pageerror", troubles.append)
-    page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or troubles.append(request.url))
+    note_troubles(page, troubles)
 
     def show(path, width=PHONE):
         page.set_viewport_size({"width": width, "height": FIRST_SCREEN})

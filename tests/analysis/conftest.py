@@ -3,6 +3,7 @@ import json
 import pytest
 
 from moe_lightning.cli import run
+from tests.browser import browser  # noqa: F401
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -17,23 +16,13 @@ from moe_lightning.model.architecture import Architecture, MoEConfig
 from moe_lightning.model.transformer import CausalLM
 from moe_lightning.runs.checkpoint import checkpoint_contents, write_file
 from tests.analysis.families import build, save
+from tests.browser import note_troubles
 
 pytestmark = pytest.mark.browser
 
 MARKUP = '</script><script>document.title="run"</script> <!-- <img src=x> **bold** $x$ &amp; {{ 1 }}'
 TEXT = f"{MARKUP}\n\tПривет, 世界"
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-pings"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        # Without one on the PATH, this is the one that `playwright install chromium` fetched.
-        path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
 
 
 @pytest.fixture
@@ -43,9 +32,7 @@ def show(browser):
 
     def show(result, **device):
         pages.append(page := browser.new_page(**device or {"viewport": {"width": 1200, "height": 800}}))
-        page.on("pageerror", troubles.append)
-        page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-        page.on("request", lambda request: request.is_navigation_request() or troubles.append(request.url))
+        note_troubles(page, troubles)
         page.goto(Path(result["report"]).as_uri())
         return page
 
