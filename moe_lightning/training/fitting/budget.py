@@ -74,7 +74,7 @@ def steps_within(seconds: float, step_ends: list[float]) -> int:
     return steps
 
 
-def _time_steps(setup: RunSetup, budget_seconds: float, may_start_processes: bool = False) -> list[float]:
+def _time_steps(setup: RunSetup, budget_seconds: float, may_start_processes: bool) -> list[float]:
     trial = setup.with_flags(TRIAL_SETTINGS)
     trainer = trial.build_trainer()
     starts_processes = trainer.world_size > 1 and not is_launched_externally(trainer.strategy)
